@@ -1,0 +1,10 @@
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tilewright)
+install(TARGETS tilewright EXPORT tilewright-targets)
+install(DIRECTORY include/ TYPE INCLUDE)
+install(EXPORT tilewright-targets NAMESPACE tilewright:: DESTINATION ${package_folder})
+write_basic_package_version_file(tilewright-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/tilewright-config.cmake ${PROJECT_BINARY_DIR}/tilewright-config-version.cmake
+  DESTINATION ${package_folder})

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tilewright/tensor.hpp"
+
+namespace tilewright {
+
+std::string_view version();
+
+/// The devices that ops can run on.
+std::vector<Device> devices();
+
+/// The instruction sets in use, best first: all that were built and that this CPU runs, or the one
+/// that the environment variable TILEWRIGHT_CPU_TARGET names.
+std::vector<std::string> cpu_targets();
+
+/// The kernels of a device, each named "op.variant.target".
+std::vector<std::string> kernels(Device device = {});
+
+}  // namespace tilewright

@@ -1,0 +1,8 @@
+#pragma once
+
+#include "tilewright/attention.hpp"
+#include "tilewright/context.hpp"
+#include "tilewright/dtype.hpp"
+#include "tilewright/error.hpp"
+#include "tilewright/system.hpp"
+#include "tilewright/tensor.hpp"

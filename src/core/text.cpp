@@ -1,0 +1,56 @@
+#include "core/text.hpp"
+
+#include <array>
+#include <charconv>
+
+namespace tilewright {
+namespace {
+
+constexpr std::array<std::string_view, 3> kDeviceKinds{"cpu", "cuda", "vulkan"};
+
+}  // namespace
+
+std::string_view name_of(DType dtype) {
+  constexpr std::array<std::string_view, 10> kNames{"float64", "float32", "float16", "bfloat16",
+                                                    "int64",   "int32",   "int16",   "int8",
+                                                    "uint8",   "bool"};
+  const auto index = static_cast<std::size_t>(dtype);
+  return index < kNames.size() ? kNames[index] : "an unknown dtype";
+}
+
+std::string name_of(Device device) {
+  const auto kind = static_cast<std::size_t>(device.kind);
+  if (kind >= kDeviceKinds.size()) return "an unknown device";
+  return device == Device{} ? "cpu" : concat(kDeviceKinds[kind], ":", device.index);
+}
+
+Device parse_device(std::string_view name) {
+  const std::size_t colon = name.find(':');
+  const auto* kind = std::ranges::find(kDeviceKinds, name.substr(0, colon));
+  Device device{static_cast<Device::Kind>(kind - kDeviceKinds.begin()), 0};
+  bool valid = kind != kDeviceKinds.end();
+  if (colon != std::string_view::npos) {
+    const char* end = name.data() + name.size();
+    const auto parsed = std::from_chars(name.data() + colon + 1, end, device.index);
+    valid = valid && parsed.ec == std::errc{} && parsed.ptr == end && device.index >= 0;
+  }
+  if (!valid) fail<ValueError>("device", "expected cpu, cuda[:N] or vulkan[:N], got '", name, "'");
+  return device;
+}
+
+std::string to_text(std::string_view text) { return std::string(text); }
+std::string to_text(DType dtype) { return std::string(name_of(dtype)); }
+std::string to_text(Device device) { return name_of(device); }
+
+std::string to_text(double value) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+}
+
+std::string to_text(const Dims& dims) {
+  std::string text = "[";
+  for (int axis = 0; axis < dims.size(); ++axis) text += concat(axis > 0 ? ", " : "", dims[axis]);
+  return text + "]";
+}
+
+}  // namespace tilewright

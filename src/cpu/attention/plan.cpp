@@ -1,0 +1,72 @@
+#include "cpu/attention/plan.hpp"
+
+#include <cstdlib>
+
+#include "core/view.hpp"
+
+namespace tilewright::cpu {
+namespace {
+
+// Keys are split until a sequence could occupy this many threads, counting one for each head and
+// each run of kQueriesPerThread queries.
+constexpr int64_t kThreadsToFill = 64;
+constexpr int64_t kQueriesPerThread = 16;
+constexpr int64_t kSplitStep = 128;
+
+// The step that cuts `count` into `pieces` or so, as evenly as multiples of `multiple` allow.
+int64_t even_step(int64_t count, int64_t pieces, int64_t multiple) {
+  return round_up(ceil_div(std::max<int64_t>(count, 1), pieces), multiple);
+}
+
+}  // namespace
+
+Block SequencePlan::block(int64_t index) const {
+  const int64_t unsplit = index / splits;
+  return {piece({0, kv_heads}, heads_per_block, unsplit / query_blocks()),
+          piece({0, queries}, queries_per_block, query_blocks() - 1 - unsplit % query_blocks()),
+          piece(keys, keys_per_split, split_of(index))};
+}
+
+SequencePlan plan_sequence(const Sequence& sequence, const BlockKernel& kernel,
+                           int64_t wanted_blocks) {
+  SequencePlan plan{};
+  plan.kernel = &kernel;
+  plan.kv_heads = sequence.problem.kv_heads;
+  plan.queries = sequence.query_count();
+  plan.keys = sequence.keys_seen(0, sequence.rows - 1);
+
+  const int64_t threads_filled = plan.kv_heads * ceil_div(plan.queries, kQueriesPerThread);
+  const int64_t splits =
+      std::min(kThreadsToFill / threads_filled, plan.keys.size() / kernel.min_split_keys);
+  plan.keys_per_split = even_step(plan.keys.size(), std::max<int64_t>(splits, 1), kSplitStep);
+  plan.splits = std::max<int64_t>(ceil_div(plan.keys.size(), plan.keys_per_split), 1);
+
+  const int64_t wanted_per_split = ceil_div(wanted_blocks, plan.splits);
+  int64_t query_blocks = ceil_div(plan.queries, kernel.max_queries);
+  if (!kernel.spans_heads) {
+    query_blocks = round_up(query_blocks, ceil_div(wanted_per_split, plan.kv_heads));
+  }
+  plan.queries_per_block = even_step(plan.queries, query_blocks, kernel.query_step);
+
+  // Where heads lie side by side in memory, a block takes several and reads them in that order.
+  // Short heads are bundled too, to spread the cost of starting a block.
+  const bool side_by_side = std::abs(sequence.k.head_stride) < std::abs(sequence.k.row_stride);
+  plan.heads_per_block = 1;
+  if (kernel.spans_heads && (side_by_side || plan.keys.size() <= kSplitStep)) {
+    const int64_t most = std::max<int64_t>(kernel.max_queries / plan.queries, 1);
+    const int64_t head_blocks = std::max(ceil_div(plan.kv_heads, most), wanted_per_split);
+    plan.heads_per_block = even_step(plan.kv_heads, head_blocks, 1);
+  }
+  return plan;
+}
+
+double estimate_nanoseconds(const AttentionProblem& problem) {
+  constexpr double kMultiplyAddsPerNanosecond = 30;
+  constexpr double kQueriesWorthOneRead = 2;
+  const double queries = static_cast<double>(problem.rows * problem.group()) + kQueriesWorthOneRead;
+  const auto heads = static_cast<double>(element_count(problem.batch) * problem.kv_heads);
+  return heads * queries * static_cast<double>(problem.keys + 8) *
+         static_cast<double>(problem.d + problem.dv + 16) / kMultiplyAddsPerNanosecond;
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,349 @@
+// Attention for many queries, bound by arithmetic.
+//
+// Queries lie in the lanes: a tile computes K·Qᵀ and then Vᵀ·P. So only Q and the result are ever
+// transposed, and the softmax needs no step across lanes. Each block of K and V is converted once
+// and used by all tiles.
+
+#include <cmath>
+
+#include "core/workspace.hpp"
+#include "cpu/attention/kernels.hpp"
+#include "cpu/attention/scores.hpp"
+#include "cpu/simd/math.hpp"
+#include "tilewright/attention.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+// At d = dv = 128, Q and the sums of this many queries take 384 KiB: they stay in most L2 caches,
+// and converting K and V costs about 2% of the time.
+constexpr int64_t kMaxQueries = 384;
+
+// The running softmax of one tile of queries.
+struct Running {
+  float max[kTileWidth];
+  float sum[kTileWidth];
+  float rounded_sum[kTileWidth];  // Of the weights as bfloat16 products see them.
+};
+
+template <class Product>
+struct Buffers {
+  Buffers(const AttentionProblem& problem, int64_t query_count, std::byte* scratch)
+      : depth(ceil_div(problem.d, Product::kDepth)),
+        q_size(round_up(depth, kLanes) * kTileWidth),
+        out_size(round_up(problem.dv, 16) * kTileWidth),
+        k_stride(padded_stride(depth)),
+        v_stride(padded_stride(problem.dv)) {
+    const int64_t tiles = ceil_div(query_count, kTileWidth);
+    Carver carver(scratch);
+    queries = carver.take<Query>(query_count);
+    running = carver.take<Running>(tiles);
+    q = carver.take<float>(tiles * q_size);
+    out = carver.take<float>(tiles * out_size);
+    k = carver.take<float>(kKeyBlock * k_stride);
+    v = carver.take<float>(kKeyBlock * v_stride);
+    scores = carver.take<float>(kKeyBlock * kTileWidth);
+    bytes = carver.used();
+  }
+
+  int64_t depth;  // The words in a row of Q or K.
+  int64_t q_size, out_size, k_stride, v_stride, bytes;
+  Query* queries;
+  Running* running;
+  float* q;       // [tile][depth][kTileWidth]
+  float* out;     // [tile][dv][kTileWidth]
+  float* k;       // [key][k_stride]
+  float* v;       // [key][v_stride]; bfloat16 pairs of keys take the even rows.
+  float* scores;  // [key][kTileWidth]
+};
+
+// Rounds two vectors of weights to bfloat16 and packs them, lane by lane.
+TW_INLINE F32 pack_pair(F32 even, F32 odd) {
+  return bit_cast<F32>((bit_cast<U32>(even) + 0x8000U) >> 16 |
+                       ((bit_cast<U32>(odd) + 0x8000U) & 0xffff0000U));
+}
+
+template <class Product>
+class Prefill {
+ public:
+  Prefill(const Sequence& sequence, const Block& block, HiddenValues hidden, std::byte* scratch)
+      : sequence_(sequence),
+        problem_(sequence.problem),
+        block_(block),
+        guarded_(hidden == HiddenValues::guarded),
+        count_(block.queries.size()),
+        tiles_(ceil_div(count_, kTileWidth)),
+        buffers_(problem_, count_, scratch) {}
+
+  void run(SoftmaxStates states) {
+    load_queries();
+    const Range seen = intersect(block_.keys, keys_seen({buffers_.queries, size_t(count_)}));
+    // Key blocks start at the same places however the queries were cut, which keeps every bit.
+    const int64_t start = block_.keys.begin + round_down(seen.begin - block_.keys.begin, kKeyBlock);
+    for (int64_t first = start; first < seen.end; first += kKeyBlock) {
+      attend_to({first, std::min(first + kKeyBlock, seen.end)});
+    }
+    store_states(states);
+  }
+
+ private:
+  static constexpr int kDepth = Product::kDepth;
+
+  std::span<const Query> queries_of(int64_t tile) const {
+    return {buffers_.queries + tile * kTileWidth, size_t(piece({0, count_}, kTileWidth, tile).size())};
+  }
+
+  Range keys_seen(std::span<const Query> queries) const {
+    return sequence_.keys_seen(queries.front().row, queries.back().row);
+  }
+
+  void load_queries() {
+    const Operand& q = sequence_.q;
+    sequence_.list_queries(block_.kv_heads.begin, block_.queries, buffers_.queries);
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const auto queries = queries_of(tile);
+      const int64_t count = std::ssize(queries);
+      int64_t offsets[kTileWidth];
+      for (int64_t i = 0; i < count; ++i) offsets[i] = q.offset(queries[i]);
+      // K's buffer is free until the first key block.
+      Product::load_words({q.data, offsets, count, problem_.d, q.column_stride, q.dtype}, buffers_.k,
+                          buffers_.k_stride);
+      clear_rows(buffers_.k, buffers_.k_stride, {count, round_up(count, kLanes)});
+      transpose_tile(buffers_.k, buffers_.k_stride, count, buffers_.depth,
+                     buffers_.q + tile * buffers_.q_size, kTileWidth);
+      buffers_.running[tile] = {};
+      std::fill_n(buffers_.running[tile].max, kTileWidth, kLowestFloat);
+    }
+    std::fill_n(buffers_.out, tiles_ * buffers_.out_size, 0.0F);
+  }
+
+  static void clear_rows(float* tile, int64_t stride, Range rows) {
+    std::fill_n(tile + rows.begin * stride, rows.size() * stride, 0.0F);
+  }
+
+  void attend_to(Range keys) {
+    bool loaded = false;
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const auto queries = queries_of(tile);
+      Range seen = intersect(keys, keys_seen(queries));
+      if (seen.empty()) continue;
+      const int64_t skipped = round_down(seen.begin - keys.begin, kMaxTileHeight);
+      seen.begin = keys.begin + skipped;
+      const ScoreRules rules(sequence_, queries, seen);
+      if (rules.all_hidden()) continue;
+      if (!std::exchange(loaded, true)) load_keys_and_values(keys);
+      visit_tile_width(std::ssize(queries), [&]<int Vectors>() {
+        attend_tile<Vectors>(tile, rules, seen, skipped);
+      });
+    }
+  }
+
+  Rows rows_of(const Operand& operand, Range keys, int64_t columns, int64_t* offsets) const {
+    sequence_.locate_keys(operand, keys, offsets);
+    return {operand.row({block_.kv_heads.begin, 0}), offsets,      keys.size(), columns,
+            operand.column_stride,                   operand.dtype};
+  }
+
+  void load_keys_and_values(Range keys) {
+    const Range padding{keys.size(), round_up(keys.size(), kMaxTileHeight)};
+    const int64_t stride = buffers_.v_stride;
+    int64_t offsets[kKeyBlock];
+    Product::load_words(rows_of(sequence_.k, keys, problem_.d, offsets), buffers_.k,
+                        buffers_.k_stride);
+    clear_rows(buffers_.k, buffers_.k_stride, padding);
+    load_rows(rows_of(sequence_.v, keys, problem_.dv, offsets), buffers_.v, stride);
+    clear_rows(buffers_.v, stride, padding);
+    if (guarded_) set_aside_non_finite_values(keys);
+    if constexpr (kDepth == 2) {
+      for (float* even = buffers_.v; even < buffers_.v + padding.end * stride; even += 2 * stride) {
+        for (int64_t at = 0; at < problem_.dv; at += kLanes) {
+          store_bits(even + at, load_bits<U32>(even + at) >> 16 | load_bits<U32>(even + stride + at));
+        }
+      }
+    }
+  }
+
+  void set_aside_non_finite_values(Range keys) {
+    for (int64_t key = 0; key < keys.size(); ++key) {
+      float* row = buffers_.v + key * buffers_.v_stride;
+      set_aside_[key] = false;
+      for (float& value : std::span(row, problem_.dv)) {
+        if (std::isfinite(value)) continue;
+        value = 0;
+        set_aside_[key] = true;
+      }
+    }
+  }
+
+  // Hands the values that were set aside to the queries that see them. No weight could make them
+  // finite again, so none is applied.
+  void add_non_finite_values(int64_t tile, Range keys, int64_t skipped) const {
+    const int64_t lanes = std::ssize(queries_of(tile));
+    float* out = buffers_.out + tile * buffers_.out_size;
+    for (int64_t key = 0; key < keys.size(); ++key) {
+      if (!set_aside_[skipped + key]) continue;
+      int64_t offset = 0;
+      float row[kMaxHeadSize];
+      load_rows(rows_of(sequence_.v, piece(keys, 1, key), problem_.dv, &offset), row, 0);
+      for (int64_t lane = 0; lane < lanes; ++lane) {
+        if (buffers_.scores[key * kTileWidth + lane] == -kInfinity) continue;
+        for (int64_t column = 0; column < problem_.dv; ++column) {
+          if (!std::isfinite(row[column])) out[column * kTileWidth + lane] += row[column];
+        }
+      }
+    }
+  }
+
+  // `keys` starts `skipped` keys into the loaded block.
+  template <int Vectors>
+  void attend_tile(int64_t tile, const ScoreRules& rules, Range keys, int64_t skipped) {
+    const int64_t count = round_up(keys.size(), kMaxTileHeight);
+    float block_max[kTileWidth];
+    float rescale[kTileWidth];
+    compute_scores<Vectors>(tile, skipped, count, block_max);
+    if (rules.apply_with_queries_in_lanes(buffers_.scores)) find_max(Vectors, count, block_max);
+    if (guarded_) add_non_finite_values(tile, keys, skipped);
+    compute_weights<Vectors>(buffers_.running[tile], count, block_max, rescale);
+    add_weighted_values<Vectors>(tile, skipped, count, rescale);
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void compute_scores(int64_t tile, int64_t skipped, int64_t count,
+                                        float* block_max) const {
+    const Buffers<Product> in = buffers_;
+    std::fill_n(block_max, kTileWidth, kLowestFloat);
+    Accumulators<Vectors> tile_sums;
+    for (int64_t key = 0; key < count; key += tile_sums.kHeight) {
+      tile_sums.template multiply<Product>(in.k + (skipped + key) * in.k_stride, in.k_stride, 1,
+                                           in.q + tile * in.q_size, in.depth);
+      const float scale = problem_.scale;
+      TW_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        F32 largest = load(block_max + vector * kLanes);
+        TW_UNROLL
+        for (int row = 0; row < tile_sums.kHeight; ++row) {
+          const F32 score = tile_sums.sums[row][vector] * scale;
+          store(in.scores + (key + row) * kTileWidth + vector * kLanes, score);
+          largest = max(score, largest);
+        }
+        store(block_max + vector * kLanes, largest);
+      }
+    }
+  }
+
+  void find_max(int vectors, int64_t count, float* block_max) const {
+    for (int lane = 0; lane < vectors * kLanes; lane += kLanes) {
+      const float* scores = buffers_.scores + lane;
+      F32 even = splat(kLowestFloat);
+      F32 odd = even;
+      for (int64_t key = 0; key < count; key += 2) {
+        even = max(load(scores + key * kTileWidth), even);
+        odd = max(load(scores + (key + 1) * kTileWidth), odd);
+      }
+      store(block_max + lane, max(even, odd));
+    }
+  }
+
+  // Turns the scores into weights, in place, and gives the factor for all that came before them.
+  template <int Vectors>
+  [[gnu::noinline]] void compute_weights(Running& running, int64_t count, const float* block_max,
+                                         float* rescale) const {
+    const F32 ones = pack_pair(splat(1), splat(1));
+    for (int lane = 0; lane < Vectors * kLanes; lane += kLanes) {
+      float* scores = buffers_.scores + lane;
+      const F32 new_max = max(load(block_max + lane), load(running.max + lane));
+      F32 sum{};
+      F32 rounded_sum{};
+      for (int64_t key = 0; key < count; key += 2) {
+        const F32 even = exp_nonpositive(load(scores + key * kTileWidth) - new_max);
+        const F32 odd = exp_nonpositive(load(scores + (key + 1) * kTileWidth) - new_max);
+        sum += even + odd;
+        if constexpr (kDepth == 2) {
+          const F32 pair = pack_pair(even, odd);
+          rounded_sum = Product::multiply_add(pair, ones, rounded_sum);
+          store(scores + key / 2 * kTileWidth, pair);
+        } else {
+          store(scores + key * kTileWidth, even);
+          store(scores + (key + 1) * kTileWidth, odd);
+        }
+      }
+      const F32 factor = exp_nonpositive(load(running.max + lane) - new_max);
+      store(rescale + lane, factor);
+      store(running.max + lane, new_max);
+      store(running.sum + lane, fma(load(running.sum + lane), factor, sum));
+      store(running.rounded_sum + lane, fma(load(running.rounded_sum + lane), factor, rounded_sum));
+    }
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void add_weighted_values(int64_t tile, int64_t skipped, int64_t count,
+                                             const float* rescale) const {
+    const Buffers<Product> in = buffers_;
+    Accumulators<Vectors> tile_sums;
+    for (int64_t column = 0; column < problem_.dv; column += tile_sums.kHeight) {
+      tile_sums.template multiply<Product>(in.v + skipped * in.v_stride + column, 1,
+                                           kDepth * in.v_stride, in.scores, count / kDepth);
+      float* out = in.out + tile * in.out_size + column * kTileWidth;
+      tile_sums.for_each([&](int row, int vector, F32 sum) TW_INLINE_LAMBDA {
+        float* total = out + row * kTileWidth + vector * kLanes;
+        store(total, fma(load(total), load(rescale + vector * kLanes), sum));
+      });
+    }
+  }
+
+  void store_states(SoftmaxStates states) const {
+    for (int64_t tile = 0; tile < tiles_; ++tile) {
+      const Running& running = buffers_.running[tile];
+      const int64_t count = std::ssize(queries_of(tile));
+      transpose_tile(buffers_.out + tile * buffers_.out_size, kTileWidth, problem_.dv, count,
+                     buffers_.v, buffers_.v_stride);
+      for (int64_t lane = 0; lane < count; ++lane) {
+        const int64_t query = tile * kTileWidth + lane;
+        const float sum = running.sum[lane];
+        // The result is divided by the sum of the weights that were really applied.
+        const float factor = kDepth == 2 && sum != 0 ? sum / running.rounded_sum[lane] : 1;
+        const float* values = buffers_.v + lane * buffers_.v_stride;
+        for (int64_t at = 0; at < problem_.dv; at += kLanes) {
+          store(states.values(query) + at, load(values + at) * factor);
+        }
+        states.max(query) = running.max[lane];
+        states.sum(query) = sum;
+      }
+    }
+  }
+
+  const Sequence& sequence_;
+  const AttentionProblem& problem_;
+  const Block& block_;
+  bool guarded_;
+  int64_t count_;
+  int64_t tiles_;
+  Buffers<Product> buffers_;
+  bool set_aside_[kKeyBlock] = {};
+};
+
+template <class Product>
+int64_t scratch_bytes(const AttentionProblem& problem, int64_t queries) {
+  return Buffers<Product>(problem, queries, nullptr).bytes;
+}
+
+template <class Product>
+void run(const Sequence& sequence, const Block& block, HiddenValues hidden, SoftmaxStates states,
+         std::byte* scratch) {
+  Prefill<Product>(sequence, block, hidden, scratch).run(states);
+}
+
+template <class Product>
+constexpr BlockKernel kKernel{.max_queries = kMaxQueries,
+                              .query_step = kLanes,
+                              .min_split_keys = 512,
+                              .spans_heads = false,
+                              .scratch_bytes = scratch_bytes<Product>,
+                              .run = run<Product>};
+
+}  // namespace
+
+const BlockKernel kPrefillKernel = kKernel<Fp32Product>;
+const BlockKernel kPrefillBf16Kernel = kKernel<Bf16Product>;
+
+TW_TARGET_END

@@ -1,0 +1,192 @@
+#include "cpu/attention/scores.hpp"
+
+#include "cpu/simd/math.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+TW_INLINE F32 soft_cap(F32 score, float cap) { return tanh(score * (1 / cap)) * cap; }
+TW_INLINE F32 hide_unless(I32 visible, F32 score) { return visible ? score : splat(-kInfinity); }
+
+// Calls change(key, scores) on one vector of queries for each of `count` keys.
+template <class Change>
+TW_INLINE void change_keys(float* scores, int64_t count, Change change) {
+  for (int64_t key = 0; key < count; ++key, scores += kTileWidth) {
+    store(scores, change(key, load(scores)));
+  }
+}
+
+// Calls change(first key, scores) on each vector of one query's `count` keys.
+template <class Change>
+TW_INLINE void change_row(float* scores, int64_t count, Change change) {
+  for (int64_t key = 0; key < count; key += kLanes) {
+    store(scores + key, change(key, load(scores + key)));
+  }
+}
+
+}  // namespace
+
+ScoreRules::ScoreRules(const Sequence& sequence, std::span<const Query> queries, Range keys)
+    : sequence_(sequence), queries_(queries), keys_(keys), mask_(scan_mask()) {}
+
+Visible ScoreRules::scan_mask() const {
+  const Operand& mask = sequence_.mask;
+  if (!mask) return Visible::all;
+  if (mask.column_stride != 1) return Visible::some;
+  bool any_visible = false;
+  bool any_hidden = false;
+  const std::byte* previous = nullptr;
+  for (const Query query : queries_) {
+    const std::byte* row = mask.row(query) + keys_.begin;
+    if (row == std::exchange(previous, row)) continue;
+    any_hidden |= std::memchr(row, 0, keys_.size()) != nullptr;
+    static constexpr std::byte kAllHidden[kKeyBlock]{};
+    any_visible |= std::memcmp(row, kAllHidden, keys_.size()) != 0;
+    if (any_visible && any_hidden) return Visible::some;
+  }
+  return any_visible ? Visible::all : Visible::none;
+}
+
+Rows ScoreRules::rows_of(const Operand& operand, std::span<const Query> queries,
+                         int64_t* offsets) const {
+  for (std::size_t i = 0; i < queries.size(); ++i) offsets[i] = operand.offset(queries[i]);
+  return {operand.data + keys_.begin * operand.column_stride,
+          offsets,
+          std::ssize(queries),
+          keys_.size(),
+          operand.column_stride,
+          operand.dtype};
+}
+
+// Counted from the first of these keys.
+Range ScoreRules::keys_seen(Query query) const {
+  const Range seen = sequence_.keys_seen(query.row);
+  return {std::clamp<int64_t>(seen.begin - keys_.begin, 0, keys_.size()),
+          std::clamp<int64_t>(seen.end - keys_.begin, 0, keys_.size())};
+}
+
+void ScoreRules::apply_with_keys_in_lanes(float* scores) const {
+  const int64_t count = keys_.size();
+  const float cap = sequence_.problem.softcap;
+  const auto key_numbers = [](int64_t key) { return lane_numbers() + static_cast<float>(key); };
+  for (const Query& query : queries_) {
+    float row[kKeyBlock];
+    int64_t offset = 0;
+    if (cap != 0) change_row(scores, count, [&](int64_t, F32 s) { return soft_cap(s, cap); });
+    for (const Operand& bias : sequence_.biases) {
+      if (!bias) continue;
+      load_rows(rows_of(bias, {&query, 1}, &offset), row, 0);
+      change_row(scores, count, [&](int64_t key, F32 s) { return s + load(row + key); });
+    }
+    if (sequence_.alibi_slopes) {
+      const float slope = sequence_.alibi_slopes.number(query);
+      const auto position = static_cast<float>(sequence_.position(query.row) - keys_.begin);
+      change_row(scores, count,
+                 [&](int64_t key, F32 s) { return s - slope * abs(position - key_numbers(key)); });
+    }
+    if (mask_ != Visible::all) {
+      load_rows(rows_of(sequence_.mask, {&query, 1}, &offset), row, 0);
+      change_row(scores, count,
+                 [&](int64_t key, F32 s) { return hide_unless(load(row + key) != 0, s); });
+    }
+    if (const Range seen = keys_seen(query); seen.size() < round_up(count, kLanes)) {
+      change_row(scores, count, [&](int64_t key, F32 s) {
+        s = hide_unless(key_numbers(key) >= static_cast<float>(seen.begin), s);
+        return hide_unless(key_numbers(key) < static_cast<float>(seen.end), s);
+      });
+    }
+    scores += kKeyBlock;
+  }
+}
+
+// scores = combine(scores, operand), for an operand that is laid out as [query][key].
+template <class Combine>
+void ScoreRules::combine_transposed(const Operand& operand, float* scores, Combine combine) const {
+  const int64_t count = keys_.size();
+  alignas(kVectorBytes) float rows[kLanes][kKeyBlock];
+  int64_t offsets[kLanes];
+  for (int64_t first = 0; first < std::ssize(queries_); first += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, std::ssize(queries_) - first);
+    Rows source = rows_of(operand, queries_.subspan(first, lanes), offsets);
+    if (std::count(offsets, offsets + lanes, offsets[0]) == lanes) {
+      source.count = 1;
+      load_rows(source, rows[0], 0);
+      change_keys(scores + first, count,
+                  [&](int64_t key, F32 s) { return combine(s, splat(rows[0][key])); });
+      continue;
+    }
+    load_rows(source, rows[0], kKeyBlock);
+    for (int64_t lane = lanes; lane < kLanes; ++lane) std::fill_n(rows[lane], kKeyBlock, 0.0F);
+    for (int64_t key = 0; key < count; key += kLanes) {
+      F32 square[kLanes];
+      TW_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(rows[lane] + key);
+      transpose(square);
+      float* some = scores + key * kTileWidth + first;
+      TW_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        store(some + i * kTileWidth, combine(load(some + i * kTileWidth), square[i]));
+      }
+    }
+  }
+}
+
+bool ScoreRules::apply_with_queries_in_lanes(float* scores) const {
+  const int64_t count = keys_.size();
+  const int64_t padded = round_up(count, kMaxTileHeight);
+  const int64_t lanes = std::ssize(queries_);
+  const auto for_each_vector = [&](auto visit) {
+    for (int64_t first = 0; first < lanes; first += kLanes) visit(first, scores + first);
+  };
+  const auto per_query = [&](int64_t first, auto value_of) {
+    float values[kLanes] = {};
+    for (int64_t i = 0; i < std::min<int64_t>(kLanes, lanes - first); ++i) {
+      values[i] = static_cast<float>(value_of(queries_[first + i]));
+    }
+    return load(values);
+  };
+  bool changed = false;
+
+  if (const float cap = sequence_.problem.softcap; cap != 0) {
+    for_each_vector([&](int64_t, float* vector) {
+      change_keys(vector, count, [&](int64_t, F32 s) { return soft_cap(s, cap); });
+    });
+    changed = true;
+  }
+  for (const Operand& bias : sequence_.biases) {
+    if (!bias) continue;
+    combine_transposed(bias, scores, [](F32 s, F32 value) { return s + value; });
+    changed = true;
+  }
+  if (sequence_.alibi_slopes) {
+    for_each_vector([&](int64_t first, float* vector) {
+      const F32 slope = per_query(first, [&](Query q) { return sequence_.alibi_slopes.number(q); });
+      const F32 position =
+          per_query(first, [&](Query q) { return sequence_.position(q.row) - keys_.begin; });
+      change_keys(vector, count, [&](int64_t key, F32 s) {
+        return s - slope * abs(position - static_cast<float>(key));
+      });
+    });
+    changed = true;
+  }
+  if (mask_ != Visible::all) {
+    combine_transposed(sequence_.mask, scores,
+                       [](F32 s, F32 value) { return hide_unless(value != 0, s); });
+    changed = true;
+  }
+  // Later queries never see earlier keys, so the two ends tell whether any key is hidden.
+  if (keys_seen(queries_.front()).end < padded || keys_seen(queries_.back()).begin > 0) {
+    for_each_vector([&](int64_t first, float* vector) {
+      const F32 begin = per_query(first, [&](Query q) { return keys_seen(q).begin; });
+      const F32 end = per_query(first, [&](Query q) { return keys_seen(q).end; });
+      change_keys(vector, padded, [&](int64_t key, F32 s) {
+        const auto number = static_cast<float>(key);
+        return hide_unless(number < end, hide_unless(number >= begin, s));
+      });
+    });
+    changed = true;
+  }
+  return changed;
+}
+
+TW_TARGET_END

@@ -1,0 +1,135 @@
+#include "cpu/attention/strips.hpp"
+
+#include <algorithm>
+
+TW_TARGET_BEGIN
+namespace {
+
+// Calls visit.template operator()<Count>(first) on runs of 4, 2 and 1 queries. Each row of K or V
+// is converted once for a run.
+template <class Visitor>
+TW_INLINE void for_each_run(int64_t queries, Visitor visit) {
+  int64_t first = 0;
+  for (; first + 4 <= queries; first += 4) visit.template operator()<4>(first);
+  if ((queries & 2) != 0) visit.template operator()<2>(std::exchange(first, first + 2));
+  if ((queries & 1) != 0) visit.template operator()<1>(first);
+}
+
+// Fills kLanes sums, Queries × (kLanes / Queries) keys, and reduces them all at once.
+template <class T, int Queries>
+[[gnu::noinline]] void score(const StripWork work, QueryRows q, float scale, QueryRows scores) {
+  constexpr int kKeys = kLanes / Queries;
+  constexpr int kTogether = std::min(kKeys, 4);  // Few enough for their pointers to fit registers.
+  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
+  const int64_t whole_lines = round_down(work.columns, kPerLine);
+  for (int64_t first = 0; first < work.keys; first += kKeys) {
+    F32 sums[kLanes];
+    TW_UNROLL
+    for (F32& sum : sums) sum = F32{};
+    TW_UNROLL
+    for (int part = 0; part < kKeys; part += kTogether) {
+      if (first + part >= work.keys) continue;
+      const auto add = [&](int64_t column, auto load_key) TW_INLINE_LAMBDA {
+        TW_UNROLL
+        for (int key = part; key < part + kTogether; ++key) {
+          const F32 k = load_key(work.strip.row<T>(first + key) + column);
+          TW_UNROLL
+          for (int query = 0; query < Queries; ++query) {
+            F32& sum = sums[query * kKeys + key];
+            sum = fma(load(q[query] + column), k, sum);
+          }
+        }
+      };
+      const auto prefetch_line = [&](int64_t column) TW_INLINE_LAMBDA {
+        TW_UNROLL
+        for (int key = part; key < part + kTogether; ++key) {
+          prefetch(work.ahead.row<T>(first + key) + column);
+        }
+      };
+      const auto load_whole = [](const T* k) TW_INLINE_LAMBDA { return load(k); };
+      int64_t column = 0;
+      for (; column < whole_lines; column += kPerLine) {
+        prefetch_line(column);
+        TW_UNROLL
+        for (int at = 0; at < kPerLine; at += kLanes) add(column + at, load_whole);
+      }
+      prefetch_line(work.columns - 1);
+      for (; column + kLanes <= work.columns; column += kLanes) add(column, load_whole);
+      if (const int64_t rest = work.columns - column; rest > 0) {
+        add(column, [rest](const T* k) TW_INLINE_LAMBDA { return load_first(k, rest); });
+      }
+    }
+    float totals[kLanes];
+    store(totals, sum_each(sums) * scale);
+    TW_UNROLL
+    for (int query = 0; query < Queries; ++query) {
+      std::memcpy(scores[query] + first, totals + query * kKeys, kKeys * sizeof(float));
+    }
+  }
+}
+
+// Handles Vectors vectors of columns, or with Ragged the part of one that ends the row.
+template <class T, int Queries, int Vectors, bool Ragged = false>
+TW_INLINE void weigh_columns(const StripWork& work, int64_t column, QueryRows weights,
+                             QueryRows totals) {
+  F32 sums[Queries][Vectors];
+  TW_UNROLL
+  for (int i = 0; i < Queries * Vectors; ++i) sums[i / Vectors][i % Vectors] = F32{};
+  for (int64_t key = 0; key < work.keys; ++key) {
+    const T* row = work.strip.row<T>(key) + column;
+    const T* later = work.ahead.row<T>(key) + column;
+    TW_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      if (vector * kLanes * sizeof(T) % kCacheLine == 0) prefetch(later + vector * kLanes);
+      const F32 v = Ragged ? load_first(row, work.columns - column) : load(row + vector * kLanes);
+      TW_UNROLL
+      for (int query = 0; query < Queries; ++query) {
+        sums[query][vector] = fma(splat(weights[query][key]), v, sums[query][vector]);
+      }
+    }
+  }
+  TW_UNROLL
+  for (int i = 0; i < Queries * Vectors; ++i) {
+    float* total = totals[i / Vectors] + column + i % Vectors * kLanes;
+    store(total, load(total) + sums[i / Vectors][i % Vectors]);
+  }
+}
+
+// Takes the widest runs of columns whose sums fit in half of the registers, then narrower ones.
+template <class T, int Queries, int Vectors = std::min(8, kRegisters / 2 / Queries)>
+TW_INLINE void weigh_from(const StripWork& work, int64_t column, QueryRows weights, QueryRows sums) {
+  for (; column + Vectors * kLanes <= work.columns; column += Vectors * kLanes) {
+    weigh_columns<T, Queries, Vectors>(work, column, weights, sums);
+  }
+  if (column == work.columns) return;
+  if constexpr (Vectors > 1) {
+    weigh_from<T, Queries, Vectors / 2>(work, column, weights, sums);
+  } else {
+    weigh_columns<T, Queries, 1, true>(work, column, weights, sums);
+  }
+}
+
+template <class T, int Queries>
+[[gnu::noinline]] void weigh(const StripWork work, QueryRows weights, QueryRows sums) {
+  weigh_from<T, Queries>(work, 0, weights, sums);
+}
+
+}  // namespace
+
+void score_strip(DType dtype, const StripWork& work, QueryRows q, float scale, QueryRows scores) {
+  visit_narrow_float(dtype, [&]<class T>() {
+    for_each_run(work.queries, [&]<int Queries>(int64_t first) {
+      score<T, Queries>(work, q.from(first), scale, scores.from(first));
+    });
+  });
+}
+
+void weigh_strip(DType dtype, const StripWork& work, QueryRows weights, QueryRows sums) {
+  visit_narrow_float(dtype, [&]<class T>() {
+    for_each_run(work.queries, [&]<int Queries>(int64_t first) {
+      weigh<T, Queries>(work, weights.from(first), sums.from(first));
+    });
+  });
+}
+
+TW_TARGET_END

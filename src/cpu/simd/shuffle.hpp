@@ -1,0 +1,112 @@
+// Operations across lanes: transposes and reductions.
+#pragma once
+
+#include "cpu/simd/simd.hpp"
+
+TW_TARGET_BEGIN
+
+template <class V>
+inline constexpr int kLanesOf = sizeof(V) / sizeof(std::declval<V>()[0]);
+
+template <class Pattern, class V, int... Lane>
+TW_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::source(Lane, sizeof...(Lane))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){Pattern::source(Lane, sizeof...(Lane))...});
+#endif
+}
+
+// Lane i of the result is lane Pattern::source(i, lanes) of a and b laid end to end.
+template <class Pattern, class V>
+TW_INLINE V shuffle(V a, V b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+// Cuts a and b into runs of Width lanes and takes the even (or odd) runs of both, in turns.
+template <int Width, bool Odd>
+struct AlternateRuns {
+  static constexpr int source(int lane, int lanes) {
+    return (lane & ~Width) + (Odd ? Width : 0) + ((lane & Width) != 0 ? lanes : 0);
+  }
+};
+
+// Within each segment of Segment lanes, interleaves the low (or high) halves of a and b.
+template <int Segment, bool High>
+struct Interleave {
+  static constexpr int source(int lane, int lanes) {
+    const int start = lane / Segment * Segment + (High ? Segment / 2 : 0);
+    return start + lane % Segment / 2 + lane % 2 * lanes;
+  }
+};
+
+// Transposes a square of vectors. Interleaving transposes the squares within 16-byte segments,
+// where shuffles are cheapest; then whole segments change places.
+template <class V, int Lanes>
+TW_INLINE void transpose(V (&rows)[Lanes]) {
+  static_assert(Lanes == kLanesOf<V>);
+  constexpr int kSegment = sizeof(V) < 16 ? Lanes : 16 * Lanes / static_cast<int>(sizeof(V));
+  TW_UNROLL
+  for (int round = 1; round < kSegment; round *= 2) {
+    V mixed[Lanes];
+    TW_UNROLL
+    for (int row = 0; row < Lanes; row += 2) {
+      const int first = row / kSegment * kSegment + row % kSegment / 2;
+      mixed[row] = shuffle<Interleave<kSegment, false>>(rows[first], rows[first + kSegment / 2]);
+      mixed[row + 1] = shuffle<Interleave<kSegment, true>>(rows[first], rows[first + kSegment / 2]);
+    }
+    TW_UNROLL
+    for (int row = 0; row < Lanes; ++row) rows[row] = mixed[row];
+  }
+  const auto swap_runs = [&rows]<int Width>() TW_INLINE_LAMBDA {
+    TW_UNROLL
+    for (int row = 0; row < Lanes; ++row) {
+      if ((row & Width) != 0) continue;
+      const V even = shuffle<AlternateRuns<Width, false>>(rows[row], rows[row + Width]);
+      rows[row + Width] = shuffle<AlternateRuns<Width, true>>(rows[row], rows[row + Width]);
+      rows[row] = even;
+    }
+  };
+  if constexpr (Lanes > kSegment) swap_runs.template operator()<kSegment>();
+  if constexpr (Lanes > 2 * kSegment) swap_runs.template operator()<2 * kSegment>();
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i]. Every sum is formed in the same
+// order. It takes kLanes - 1 additions, where separate sums would take kLanes·log2(kLanes).
+template <int Count>
+TW_INLINE F32 sum_each(const F32 (&vectors)[Count]) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kWidth = kLanes / Count;
+    F32 halved[Count / 2];
+    TW_UNROLL
+    for (int i = 0; i < Count / 2; ++i) {
+      halved[i] = shuffle<AlternateRuns<kWidth, false>>(vectors[2 * i], vectors[2 * i + 1]) +
+                  shuffle<AlternateRuns<kWidth, true>>(vectors[2 * i], vectors[2 * i + 1]);
+    }
+    return sum_each(halved);
+  }
+}
+
+template <int Width = kLanes / 2>
+TW_INLINE float reduce_sum(F32 value) {
+  value += shuffle<AlternateRuns<Width, true>>(value, value);
+  if constexpr (Width == 1) {
+    return value[0];
+  } else {
+    return reduce_sum<Width / 2>(value);
+  }
+}
+
+template <int Width = kLanes / 2>
+TW_INLINE float reduce_max(F32 value) {
+  value = max(value, shuffle<AlternateRuns<Width, true>>(value, value));
+  if constexpr (Width == 1) {
+    return value[0];
+  } else {
+    return reduce_max<Width / 2>(value);
+  }
+}
+
+TW_TARGET_END

@@ -1,0 +1,84 @@
+// The SIMD layer: the current target's primitives, and the loads and stores built on them.
+// Only *.simd.cpp files may include it. The build compiles those once for each target.
+#pragma once
+
+#include "core/element.hpp"
+#include TW_TARGET_HEADER
+
+TW_TARGET_BEGIN
+
+// How lanes of type T look in memory, and how they become float32 and back.
+template <class T>
+struct Stored;
+
+template <>
+struct Stored<float> {
+  using Bits = F32;
+  TW_INLINE static F32 decode(F32 bits) { return bits; }
+  TW_INLINE static F32 encode(F32 value) { return value; }
+};
+
+template <>
+struct Stored<Float16> {
+  using Bits = U16;
+  TW_INLINE static F32 decode(U16 bits) { return from_float16(bits); }
+  TW_INLINE static U16 encode(F32 value) { return to_float16(value); }
+};
+
+template <>
+struct Stored<BFloat16> {
+  using Bits = U16;
+  TW_INLINE static F32 decode(U16 bits) { return bit_cast<F32>(zero_extend(bits) << 16); }
+  TW_INLINE static U16 encode(F32 value) {
+    const U32 raw = bit_cast<U32>(value);
+    const U32 rounded = raw + 0x7fffU + ((raw >> 16) & 1U);
+    return narrow((value == value ? rounded : raw | 0x400000U) >> 16);
+  }
+};
+
+// False is zero and true is not.
+template <>
+struct Stored<Bool> {
+  using Bits = U8;
+  TW_INLINE static F32 decode(U8 bits) { return convert<F32>(bit_cast<I32>(zero_extend(bits))); }
+};
+
+template <class T>
+TW_INLINE F32 load(const T* source) {
+  return Stored<T>::decode(load_bits<typename Stored<T>::Bits>(source));
+}
+
+// Reads `count` elements, at most kLanes, and not a byte more. The other lanes are zero.
+template <class T>
+TW_INLINE F32 load_first(const T* source, int64_t count) {
+  using Bits = typename Stored<T>::Bits;
+  return Stored<T>::decode(load_first_bytes<Bits>(source, count * int64_t{sizeof(T)}));
+}
+
+template <class T>
+TW_INLINE void store(T* destination, F32 value) {
+  store_bits(destination, Stored<T>::encode(value));
+}
+
+template <class T>
+TW_INLINE void store_first(T* destination, F32 value, int64_t count) {
+  store_first_bytes(destination, Stored<T>::encode(value), count * int64_t{sizeof(T)});
+}
+
+TW_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+
+// 0, 1, 2, ...
+TW_INLINE F32 lane_numbers() {
+  F32 numbers{};
+  TW_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = static_cast<float>(lane);
+  return numbers;
+}
+
+TW_INLINE F32 abs(F32 value) { return bit_cast<F32>(bit_cast<U32>(value) & 0x7fffffffU); }
+
+TW_INLINE F32 copy_sign(F32 magnitude, F32 sign) {
+  return bit_cast<F32>(bit_cast<U32>(abs(magnitude)) | (bit_cast<U32>(sign) & 0x80000000U));
+}
+
+TW_TARGET_END

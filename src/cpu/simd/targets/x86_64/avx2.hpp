@@ -1,0 +1,64 @@
+// AVX2 with FMA and F16C: Haswell, Zen and later. portable.hpp documents the primitives.
+#pragma once
+
+#include <cpuid.h>
+#include <immintrin.h>
+
+#define TW_TARGET_FEATURES "avx2,fma,f16c"
+
+namespace tilewright::cpu::avx2 {
+inline constexpr int kVectorBytes = 32;
+inline constexpr int kRegisters = 16;
+inline constexpr int kPreference = 10;
+
+inline bool runs_here() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C) != 0;
+}
+}  // namespace tilewright::cpu::avx2
+
+#include "cpu/simd/fallbacks.hpp"
+
+TW_TARGET_BEGIN
+
+using fallback::has_bf16_products;
+using fallback::load_first_bytes;
+using fallback::multiply_add_bf16;
+using fallback::scale_by_power_of_two;
+using fallback::store_first_bytes;
+
+TW_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+TW_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+TW_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
+TW_INLINE F32 round(F32 value) { return _mm256_round_ps(value, _MM_FROUND_NO_EXC); }
+TW_INLINE F32 sqrt(F32 value) { return _mm256_sqrt_ps(value); }
+TW_INLINE bool any(I32 mask) { return _mm256_movemask_ps(bit_cast<F32>(mask)) != 0; }
+
+TW_INLINE U32 zero_extend(U16 value) {
+  return bit_cast<U32>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(value)));
+}
+
+TW_INLINE U32 zero_extend(U8 value) {
+  return bit_cast<U32>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(value))));
+}
+
+TW_INLINE U16 narrow(U32 value) {
+  const auto bits = bit_cast<__m256i>(value);
+  return bit_cast<U16>(
+      _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+}
+
+TW_INLINE F32 from_float16(U16 bits) { return _mm256_cvtph_ps(bit_cast<__m128i>(bits)); }
+
+TW_INLINE U16 to_float16(F32 value) {
+  return bit_cast<U16>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TW_INLINE void store_streaming(void* destination, U32 value) {
+  _mm256_stream_si256(static_cast<__m256i*>(destination), bit_cast<__m256i>(value));
+}
+
+TW_INLINE void finish_streaming() { _mm_sfence(); }
+
+TW_TARGET_END

@@ -1,0 +1,90 @@
+// AVX-512 F, BW, DQ and VL: Skylake-SP, Zen 4 and later. portable.hpp documents the primitives.
+#pragma once
+
+#include <immintrin.h>
+
+#define TW_TARGET_FEATURES "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi2"
+
+namespace tilewright::cpu::avx512 {
+inline constexpr int kVectorBytes = 64;
+inline constexpr int kRegisters = 32;
+inline constexpr int kPreference = 20;
+
+inline bool runs_here() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+inline bool has_bf16_products() { return __builtin_cpu_supports("avx512bf16"); }
+}  // namespace tilewright::cpu::avx512
+
+#include "cpu/simd/vector.hpp"
+
+TW_TARGET_BEGIN
+
+template <class V>
+TW_INLINE V load_first_bytes(const void* source, int64_t bytes) {
+  const auto mask = _bzhi_u64(~0ULL, bytes);
+  if constexpr (sizeof(V) == 64) {
+    return bit_cast<V>(_mm512_maskz_loadu_epi8(mask, source));
+  } else if constexpr (sizeof(V) == 32) {
+    return bit_cast<V>(_mm256_maskz_loadu_epi8(mask, source));
+  } else {
+    return bit_cast<V>(_mm_maskz_loadu_epi8(mask, source));
+  }
+}
+
+template <class V>
+TW_INLINE void store_first_bytes(void* destination, V value, int64_t bytes) {
+  const auto mask = _bzhi_u64(~0ULL, bytes);
+  if constexpr (sizeof(V) == 64) {
+    _mm512_mask_storeu_epi8(destination, mask, bit_cast<__m512i>(value));
+  } else if constexpr (sizeof(V) == 32) {
+    _mm256_mask_storeu_epi8(destination, mask, bit_cast<__m256i>(value));
+  } else {
+    _mm_mask_storeu_epi8(destination, mask, bit_cast<__m128i>(value));
+  }
+}
+
+TW_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+TW_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+TW_INLINE F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
+TW_INLINE F32 round(F32 value) { return _mm512_roundscale_ps(value, _MM_FROUND_NO_EXC); }
+TW_INLINE F32 sqrt(F32 value) { return _mm512_sqrt_ps(value); }
+TW_INLINE bool any(I32 mask) { return _mm512_movepi32_mask(bit_cast<__m512i>(mask)) != 0; }
+
+TW_INLINE F32 scale_by_power_of_two(F32 value, F32 exponent) {
+  return _mm512_scalef_ps(value, exponent);
+}
+
+// Assembly, because the intrinsic would need a whole target of its own for one instruction.
+TW_INLINE F32 multiply_add_bf16(F32 a, F32 b, F32 sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+TW_INLINE U32 zero_extend(U16 value) {
+  return bit_cast<U32>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(value)));
+}
+
+TW_INLINE U32 zero_extend(U8 value) {
+  return bit_cast<U32>(_mm512_cvtepu8_epi32(bit_cast<__m128i>(value)));
+}
+
+TW_INLINE U16 narrow(U32 value) {
+  return bit_cast<U16>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(value)));
+}
+
+TW_INLINE F32 from_float16(U16 bits) { return _mm512_cvtph_ps(bit_cast<__m256i>(bits)); }
+
+TW_INLINE U16 to_float16(F32 value) {
+  return bit_cast<U16>(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+TW_INLINE void store_streaming(void* destination, U32 value) {
+  _mm512_stream_si512(static_cast<__m512i*>(destination), bit_cast<__m512i>(value));
+}
+
+TW_INLINE void finish_streaming() { _mm_sfence(); }
+
+TW_TARGET_END

@@ -1,0 +1,18 @@
+// Describes the target that this file is compiled for. It runs on every CPU, so it stays outside
+// TW_TARGET_BEGIN.
+
+#include "cpu/target.hpp"
+
+#include "cpu/simd/simd.hpp"
+
+namespace tilewright::cpu::TW_TARGET {
+
+void add_attention_kernels(Backend& backend);
+Probes probes();
+
+Target describe() {
+  const auto add_kernels = [](Backend& backend) { add_attention_kernels(backend); };
+  return {TW_TARGET_NAME, kPreference, runs_here(), add_kernels, probes};
+}
+
+}  // namespace tilewright::cpu::TW_TARGET

@@ -1,0 +1,77 @@
+// The register tile at the heart of every matrix product.
+#pragma once
+
+#include "cpu/simd/shuffle.hpp"
+#include "cpu/tile/rows.hpp"
+
+TW_TARGET_BEGIN
+
+// A product works on 32-bit words, each holding kDepth neighbours along the summed axis.
+struct Fp32Product {
+  static constexpr int kDepth = 1;
+  TW_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
+  static void load_words(const Rows& rows, float* tile, int64_t stride) {
+    load_rows(rows, tile, stride);
+  }
+};
+
+// Twice the rate, with exact products and float32 sums, but subnormals count as zero.
+struct Bf16Product {
+  static constexpr int kDepth = 2;
+  TW_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return multiply_add_bf16(a, b, sum); }
+  static void load_words(const Rows& rows, float* tile, int64_t stride) {
+    load_bf16_pairs(rows, tile, stride);
+  }
+};
+
+// A tile is up to three vectors wide. With 16 registers it has 4 rows: 12 sums, 3 vectors of B and
+// one broadcast of A. With 32 it has 8 rows. Both heights divide the usual head sizes.
+inline constexpr int kTileVectors = 3;
+inline constexpr int kTileWidth = kTileVectors * kLanes;
+inline constexpr int kMaxTileHeight = 8;
+
+constexpr int tile_height(int vectors) { return vectors == 1 ? kMaxTileHeight : kRegisters / 4; }
+
+template <int Vectors, int Height = tile_height(Vectors)>
+struct Accumulators {
+  static constexpr int kHeight = Height;
+  F32 sums[Height][Vectors];
+
+  // sums[i] = Σ a[i·row_stride + step·step_stride] · (row `step` of b), for step below `steps`.
+  // The rows of b are kTileWidth words apart.
+  template <class Product>
+  TW_INLINE void multiply(const float* a, int64_t row_stride, int64_t step_stride, const float* b,
+                          int64_t steps) {
+    for_each([](int, int, F32& sum) TW_INLINE_LAMBDA { sum = F32{}; });
+    do {
+      F32 b_row[Vectors];
+      TW_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) b_row[vector] = load(b + vector * kLanes);
+      for_each([&](int row, int vector, F32& sum) TW_INLINE_LAMBDA {
+        const F32 factor = bit_cast<F32>(read_as<std::uint32_t>(a + row * row_stride) + U32{});
+        sum = Product::multiply_add(factor, b_row[vector], sum);
+      });
+      a += step_stride;
+      b += kTileWidth;
+    } while (--steps > 0);
+  }
+
+  template <class Visitor>
+  TW_INLINE void for_each(Visitor visit) {
+    TW_UNROLL
+    for (int row = 0; row < Height; ++row) {
+      TW_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) visit(row, vector, sums[row][vector]);
+    }
+  }
+};
+
+// Calls visit.template operator()<Vectors>() with the narrowest tile that holds `lanes`.
+template <class Visitor>
+TW_INLINE void visit_tile_width(int64_t lanes, Visitor visit) {
+  if (lanes <= kLanes) return visit.template operator()<1>();
+  if (lanes <= 2 * kLanes) return visit.template operator()<2>();
+  visit.template operator()<kTileVectors>();
+}
+
+TW_TARGET_END

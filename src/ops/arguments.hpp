@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "core/text.hpp"
+#include "core/view.hpp"
+#include "ops/backend.hpp"
+
+namespace tilewright {
+
+// Checks the tensors of one call. Every error names the op and the argument.
+class Arguments {
+ public:
+  explicit Arguments(std::string_view op) : op_(op) {}
+
+  // Checks that a view is well formed and on the same device as those before it.
+  void input(std::string_view name, const TensorView& view);
+
+  // As input(), and that it has this dtype and shape and can be written.
+  void output(std::string_view name, const TensorView& view, DType dtype, const Dims& sizes);
+
+  // Checks that a shape's byte count fits in 64 bits with room to spare.
+  void shape(std::string_view name, const Dims& sizes) const;
+
+  void floating(std::string_view name, const TensorView& view) const;
+  void index_dtype(std::string_view name, const TensorView& view) const;
+  void dtype(std::string_view name, const TensorView& view, DType expected) const;
+  void sizes(std::string_view name, const TensorView& view, const Dims& expected) const;
+
+  // Checks an input and returns it broadcast to `sizes`.
+  TensorView broadcast(std::string_view name, const TensorView& view, const Dims& sizes);
+
+  template <class ErrorType = ValueError, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    tilewright::fail<ErrorType>(op_, parts...);
+  }
+
+  std::string_view op() const { return op_; }
+  const Backend& backend() const { return backend_for(op_, device_.value_or(Device{})); }
+
+ private:
+  std::string_view op_;
+  std::optional<Device> device_;
+};
+
+}  // namespace tilewright

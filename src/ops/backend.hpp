@@ -1,0 +1,29 @@
+#pragma once
+
+#include "ops/kernel_table.hpp"
+
+namespace tilewright {
+
+struct AttentionProblem;
+struct MergeProblem;
+
+// All that one kind of device can run.
+struct Backend {
+  KernelTable<AttentionProblem> attention{"attention"};
+  KernelTable<MergeProblem> merge_attention{"merge_attention"};
+
+  std::vector<std::string> kernel_names() const {
+    std::vector<std::string> names;
+    attention.list(names);
+    merge_attention.list(names);
+    return names;
+  }
+};
+
+// Each back end defines its own.
+const Backend& cpu_backend();
+
+// Throws NotImplementedError, in the name of `op`, if the device has no back end.
+const Backend& backend_for(std::string_view op, Device device);
+
+}  // namespace tilewright
