@@ -1,0 +1,91 @@
+#include "call.hpp"
+
+#include <atomic>
+
+#include "core/view.hpp"
+#include "core/workspace.hpp"
+#include "ops/arguments.hpp"
+
+namespace tilewright::python {
+namespace {
+
+// PyTorch's pool where there is one and it is large enough, and otherwise Tilewright's own.
+class HostExecutor final : public Executor {
+ public:
+  int concurrency() const override {
+    const int chosen = limit;
+    return chosen > 0 ? chosen : pool_for(1).concurrency();
+  }
+
+  void parallel_for(int count, Task task, void* data) override {
+    pool_for(count).parallel_for(count, task, data);
+  }
+
+  std::atomic<int> limit = 0;
+
+ private:
+  static Executor& pool_for(int threads) {
+    Executor* host = torch::executor();
+    return host != nullptr && host->concurrency() >= threads ? *host : default_executor();
+  }
+};
+
+HostExecutor host_executor;
+
+}  // namespace
+
+Context& context() {
+  thread_local Context own(host_executor);
+  return own;
+}
+
+void limit_threads(int count) {
+  set_num_threads(count);
+  host_executor.limit = count;
+}
+
+TensorView Call::view_of(std::string_view name, nb::handle object, bool is_output) {
+  if (numpy::is_array(object)) return numpy::view({op_, name}, object);
+  nb::object owner;
+  const TensorView view = torch::is_tensor(object)
+                              ? torch::view({op_, name}, object, is_output, owner)
+                              : dlpack::view({op_, name}, object, owner);
+  if (owner.is_valid()) owners_.push_back(std::move(owner));
+  return view;
+}
+
+TensorView Call::input(std::string_view name, nb::handle object) {
+  if (!first_.is_valid()) first_ = object;
+  return view_of(name, object, false);
+}
+
+std::optional<TensorView> Call::optional_input(std::string_view name, nb::handle object) {
+  return object.is_none() ? std::nullopt : std::optional(input(name, object));
+}
+
+Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides) {
+  if (!out.is_none()) return {view_of("out", out, true), nb::borrow(out), false};
+  Arguments(op_).shape("the result", sizes);
+  const Dims layout = strides != nullptr ? *strides : contiguous_strides(sizes);
+  const bool is_torch = torch::is_tensor(first_);
+  if (!is_torch && !numpy::is_array(first_)) {
+    if (nb::object importer = dlpack::importer_for(first_); !importer.is_none()) importer_ = importer;
+  }
+  // NumPy lends the memory for other libraries too, and has no bfloat16 of its own.
+  const DType held = importer_.is_valid() && dtype == DType::bf16 ? DType::i16 : dtype;
+  nb::object fresh = (is_torch ? torch::empty : numpy::empty)(sizes, layout, held);
+  TensorView view = view_of("the result", fresh, true);
+  view.dtype = dtype;
+  advise_huge_pages(view.storage, element_count(sizes) * size_of(dtype));
+  return {view, std::move(fresh), true};
+}
+
+nb::object Call::finish(const Result& result) const {
+  if (result.is_fresh && importer_.is_valid()) {
+    return importer_(dlpack::export_view(result.view, result.object));
+  }
+  if (!result.is_fresh && torch::is_tensor(result.object)) torch::mark_written(result.object);
+  return result.object;
+}
+
+}  // namespace tilewright::python

@@ -1,0 +1,77 @@
+#include "core/view.hpp"
+#include "frameworks.hpp"
+
+namespace tilewright::python::dlpack {
+
+TensorView view(Name name, const Tensor& tensor) {
+  const auto* dtype = std::ranges::find(kDTypes, tensor.dtype, encode);
+  if (dtype == kDTypes.end()) {
+    name.fail<TypeError>(" has an unsupported dtype: DLPack type ", int{tensor.dtype.code}, " with ",
+                         int{tensor.dtype.bits}, " bits");
+  }
+  if (tensor.ndim > kMaxRank) {
+    name.fail<ValueError>(" must have at most 8 dimensions, got ", tensor.ndim);
+  }
+  TensorView result;
+  if (tensor.device.device_type == kCuda) {
+    result.device = {Device::Kind::cuda, tensor.device.device_id};
+  } else if (tensor.device.device_type != kCpu && tensor.device.device_type != kPinnedHost) {
+    name.fail<NotImplementedError>(" is on DLPack device type ", tensor.device.device_type,
+                                   ", which has no back end");
+  }
+  if (tensor.data != nullptr) {
+    result.storage = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
+  }
+  result.dtype = *dtype;
+  result.sizes = {tensor.shape, tensor.shape + tensor.ndim};
+  result.strides = tensor.strides != nullptr ? Dims(tensor.strides, tensor.strides + tensor.ndim)
+                                             : contiguous_strides(result.sizes);
+  return result;
+}
+
+// The capsule is left unconsumed, so its own destructor releases the tensor.
+TensorView view_capsule(Name name, nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
+    return view(name, *static_cast<Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")));
+  }
+  const auto* managed =
+      static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+  if (managed == nullptr) throw nb::python_error();
+  if (managed->major != 1) name.fail<TypeError>(" must use DLPack 1, got ", managed->major);
+  TensorView result = view(name, managed->tensor);
+  result.read_only = (managed->flags & (kReadOnly | kCopied)) != 0;
+  return result;
+}
+
+TensorView view(Name name, nb::handle object, nb::object& owner) {
+  if (!nb::hasattr(object, "__dlpack__")) {
+    name.fail<TypeError>(" must be a NumPy array, a PyTorch tensor or a DLPack object, got ",
+                         nb::inst_name(object).c_str());
+  }
+  try {
+    owner = object.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    owner = object.attr("__dlpack__")();  // A producer from before DLPack 1.
+  }
+  return view_capsule(name, owner);
+}
+
+nb::object importer_for(nb::handle object) {
+  if (nb::hasattr(object, "__array_namespace__")) {
+    return nb::getattr(object.attr("__array_namespace__")(), "from_dlpack", nb::none());
+  }
+  const nb::object package = object.type().attr("__module__").attr("partition")(".")[0];
+  const nb::object module = nb::module_::import_("sys").attr("modules").attr("get")(package);
+  return nb::getattr(module, "from_dlpack", nb::none());
+}
+
+nb::object export_view(const TensorView& view, nb::handle owner) {
+  std::array<std::size_t, kMaxRank> shape{};
+  std::ranges::copy(view.sizes, shape.begin());
+  return nb::ndarray<nb::array_api>(data_of(view), view.rank(), shape.data(), owner,
+                                    view.strides.begin(), encode(view.dtype), kCpu)
+      .cast();
+}
+
+}  // namespace tilewright::python::dlpack

@@ -1,0 +1,64 @@
+// Views of other libraries' tensors, and new tensors of their kinds.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "core/text.hpp"
+#include "dlpack.hpp"
+#include "tilewright/context.hpp"
+
+namespace tilewright::python {
+
+namespace nb = nanobind;
+
+inline constexpr std::array kDTypes{DType::f32, DType::f16, DType::bf16, DType::i64, DType::i32,
+                                    DType::f64, DType::i16, DType::i8,   DType::u8,  DType::boolean};
+
+// An argument of an op, for error messages.
+struct Name {
+  std::string_view op;
+  std::string_view argument;
+
+  template <class ErrorType, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    tilewright::fail<ErrorType>(op, argument, parts...);
+  }
+};
+
+// Every view() may store in `owner` an object that must outlive the view.
+
+namespace numpy {
+void initialise();
+bool is_array(nb::handle object);
+TensorView view(Name name, nb::handle array);
+nb::object empty(const Dims& sizes, const Dims& strides, DType dtype);
+}  // namespace numpy
+
+namespace dlpack {
+TensorView view(Name name, const Tensor& tensor);
+TensorView view_capsule(Name name, nb::handle capsule);
+TensorView view(Name name, nb::handle object, nb::object& owner);
+// The `from_dlpack` function of the object's library, or None.
+nb::object importer_for(nb::handle object);
+// An object with `__dlpack__` for host memory that `owner` keeps alive.
+nb::object export_view(const TensorView& view, nb::handle owner);
+}  // namespace dlpack
+
+// PyTorch is never imported or linked here. It is used once the program has imported it.
+namespace torch {
+bool is_tensor(nb::handle object);
+TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner);
+nb::object empty(const Dims& sizes, const Dims& strides, DType dtype);
+// Tells autograd that a tensor was changed in place.
+void mark_written(nb::handle tensor);
+// Finds PyTorch if it has been imported since the last call.
+void look_for_module();
+// PyTorch's thread pool, or null. It needs no GIL.
+Executor* executor();
+}  // namespace torch
+
+}  // namespace tilewright::python

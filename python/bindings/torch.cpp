@@ -1,0 +1,141 @@
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <atomic>
+
+#include "frameworks.hpp"
+
+namespace tilewright::python::torch {
+namespace {
+
+// Runs on PyTorch's pool through its stable C interface. Two spinning pools would ruin each other.
+class TorchExecutor final : public Executor {
+ public:
+  // False for releases before 2.10.
+  bool bind() {
+    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    if (library == nullptr) return false;
+    run_ = reinterpret_cast<Run>(dlsym(library, "torch_parallel_for"));
+    count_ = reinterpret_cast<Count>(dlsym(library, "torch_get_num_threads"));
+    return run_ != nullptr && count_ != nullptr;
+  }
+
+  int concurrency() const override {
+    std::uint32_t count = 1;
+    count_(&count);
+    return static_cast<int>(count);
+  }
+
+  void parallel_for(int count, Task task, void* data) override {
+    std::pair job(task, data);
+    const auto run_range = [](std::int64_t begin, std::int64_t end, void* shared) {
+      const auto [each, with] = *static_cast<decltype(job)*>(shared);
+      for (; begin < end; ++begin) each(with, static_cast<int>(begin));
+    };
+    if (run_(0, count, 1, run_range, &job) != 0) throw Error("PyTorch's thread pool failed");
+  }
+
+ private:
+  using Run = int (*)(std::int64_t, std::int64_t, std::int64_t,
+                      void (*)(std::int64_t, std::int64_t, void*), void*);
+  using Count = int (*)(std::uint32_t*);
+  Run run_ = nullptr;
+  Count count_ = nullptr;
+};
+
+struct Module {
+  explicit Module(nb::handle torch)
+      : tensor_type(torch.attr("Tensor")),
+        empty_strided(torch.attr("empty_strided")),
+        is_grad_enabled(torch.attr("is_grad_enabled")),
+        increment_version(torch.attr("autograd").attr("graph").attr("increment_version")),
+        to_dlpack(torch.attr("utils").attr("dlpack").attr("to_dlpack")),
+        cpu(torch.attr("device")("cpu")) {
+    for (const DType dtype : kDTypes) dtypes[static_cast<int>(dtype)] = torch.attr(name_of(dtype).data());
+    const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
+      const auto* table = static_cast<const dlpack::ExchangeTable*>(
+          PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+      if (table->major == 1) describe = table->describe;
+    }
+  }
+
+  nb::object tensor_type, empty_strided, is_grad_enabled, increment_version, to_dlpack, cpu;
+  std::array<nb::object, kDTypes.size()> dtypes;
+  decltype(dlpack::ExchangeTable::describe) describe = nullptr;
+  nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
+  nb::object is_neg = nb::steal(PyUnicode_InternFromString("is_neg"));
+};
+
+const Module* module = nullptr;  // Never freed: the interpreter may be gone by then.
+TorchExecutor pool;
+std::atomic<bool> has_pool = false;
+std::atomic<bool> is_forked_child = false;
+
+// OpenMP's threads do not survive a fork, and using them afterwards hangs.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+
+nb::object to_tuple(const Dims& dims) {
+  nb::object tuple = nb::steal(PyTuple_New(dims.size()));
+  for (int axis = 0; axis < dims.size(); ++axis) {
+    PyTuple_SET_ITEM(tuple.ptr(), axis, PyLong_FromLongLong(dims[axis]));
+  }
+  return tuple;
+}
+
+}  // namespace
+
+void look_for_module() {
+  if (module != nullptr) return;
+  static PyObject* const name = PyUnicode_InternFromString("torch");
+  PyObject* torch = PyDict_GetItem(PyImport_GetModuleDict(), name);
+  // Another thread may be half-way through the import.
+  if (torch == nullptr || !nb::hasattr(torch, "compile")) return;
+  module = new Module(torch);
+  has_pool = pool.bind();
+}
+
+Executor* executor() { return has_pool && !is_forked_child ? &pool : nullptr; }
+
+bool is_tensor(nb::handle object) {
+  return module != nullptr &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(module->tensor_type.ptr()));
+}
+
+TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner) {
+  if (tensor.attr(module->requires_grad).is(Py_True) && module->is_grad_enabled().is(Py_True)) {
+    name.fail<NotImplementedError>(
+        " requires grad, and this op has no gradient: detach it, or use torch.no_grad()");
+  }
+  if (tensor.attr(module->is_neg)().is(Py_True)) {
+    if (is_output) name.fail<ValueError>(" must not be a lazily negated view");
+    tensor = owner = tensor.attr("resolve_neg")();
+  }
+  if (module->describe == nullptr) {
+    owner = module->to_dlpack(tensor.attr("detach")());
+    return dlpack::view_capsule(name, owner);
+  }
+  dlpack::Tensor described;
+  if (module->describe(tensor.ptr(), &described) != 0) {
+    const nb::python_error error;
+    const std::string reason = nb::str(error.value()).c_str();
+    name.fail<TypeError>(" must be a dense tensor with data: ", reason.substr(0, reason.find('\n')));
+  }
+  return dlpack::view(name, described);
+}
+
+nb::object empty(const Dims& sizes, const Dims& strides, DType dtype) {
+  try {
+    return module->empty_strided(to_tuple(sizes), to_tuple(strides),
+                                 nb::arg("dtype") = module->dtypes[static_cast<int>(dtype)],
+                                 nb::arg("device") = module->cpu);
+  } catch (const nb::python_error& error) {
+    if (std::string_view(error.what()).find("allocate memory") == std::string_view::npos) throw;
+    throw std::bad_alloc();
+  }
+}
+
+void mark_written(nb::handle tensor) { module->increment_version(tensor); }
+
+}  // namespace tilewright::python::torch

@@ -1,0 +1,5 @@
+import sys
+
+from tilewright._cli import main
+
+sys.exit(main())

@@ -1,0 +1,104 @@
+#include "conformance/attention_case.hpp"
+
+#include "reference/reference.hpp"
+
+namespace tilewright::conformance {
+
+Tolerance attention_tolerance(DType dtype) {
+  return {dtype == DType::bf16 ? rounding_error(dtype) : 1e-5, rounding_error(dtype)};
+}
+
+AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
+                             std::optional<Layout> layout)
+    : shape(sizes),
+      q(harness.uniform(dtype, append(shape.batch, {shape.heads, shape.rows, shape.d}), -2, 2, layout)),
+      k(harness.uniform(dtype, append(shape.batch, {shape.kv_heads, shape.keys, shape.d}), -2, 2, layout)),
+      v(harness.uniform(dtype, append(shape.batch, {shape.kv_heads, shape.keys, shape.dv}), -1, 1, layout)),
+      harness_(harness) {}
+
+Dims AttentionCase::broadcastable(const Dims& sizes) {
+  Random& random = harness_.random();
+  const int64_t dropped = random.chance(0.3) ? random.between(0, sizes.size()) : 0;
+  Dims result(sizes.begin() + dropped, sizes.end());
+  for (int axis = 0; axis < result.size(); ++axis) {
+    if (random.chance(0.3)) result[axis] = 1;
+  }
+  return result;
+}
+
+void AttentionCase::add_random_options() {
+  Random& random = harness_.random();
+  const Dims per_head = append(shape.batch, {shape.heads});
+  const Dims per_score = append(per_head, {shape.rows, shape.keys});
+  const auto floats = [&](const Dims& sizes, double low, double high) {
+    const DType dtype = random.pick({DType::f32, DType::f16, DType::bf16, DType::f64});
+    return keep(harness_.uniform(dtype, broadcastable(sizes), low, high));
+  };
+  if (random.chance(0.3)) options.scale = random.uniform(-1, 1) / std::sqrt(shape.d);
+  for (auto& bias : options.biases) {
+    if (random.chance(0.25)) bias = floats(per_score, -3, 3);
+  }
+  if (random.chance(0.3)) {
+    // Scattered holes, or padding that hides whole blocks.
+    const double density = random.pick({0.1, 0.7, 1.0});
+    const int64_t padding = random.chance(0.5) ? random.between(0, shape.keys) : 0;
+    options.mask = keep(harness_.tensor(DType::boolean, broadcastable(per_score)).fill([&](const Dims& at) {
+      return (at.size() == 0 || at[at.size() - 1] >= padding) && random.chance(density);
+    }));
+  }
+  options.causal = random.pick({Causal::none, Causal::none, Causal::bottom_right, Causal::top_left});
+  if (random.chance(0.25)) options.window.left = random.between(0, shape.keys);
+  if (random.chance(0.25)) options.window.right = random.between(0, 40);
+  if (random.chance(0.2)) options.softcap = random.pick({0.5, 5.0, 50.0});
+  if (random.chance(0.2)) options.alibi_slopes = floats(per_head, 0, 0.1);
+  if (random.chance(0.2)) options.sinks = floats(per_head, -2, 4);
+  if (random.chance(0.3)) {
+    const DType dtype = random.pick({DType::i32, DType::i64});
+    set_lengths(harness_.uniform(dtype, shape.batch, 0, static_cast<double>(shape.keys + 1)));
+  }
+}
+
+void AttentionCase::set_lengths(const GuardedTensor& lengths) {
+  options.kv_lengths = keep(lengths);
+  for (const GuardedTensor& cache : {k, v}) {
+    if (drop_last(cache.view().sizes, 3) != shape.batch) continue;
+    cache.fill([&](const Dims& at) {
+      const bool in_use = at[at.size() - 2] < reference::get<int64_t>(lengths, drop_last(at, 3));
+      return in_use ? reference::get(cache, at) : NAN;
+    });
+  }
+}
+
+std::string AttentionCase::describe(std::string_view name) const {
+  std::string text(name);
+  for (const TensorView& view : {q.view(), k.view(), v.view()}) {
+    text += concat(" ", view.dtype, view.sizes, "/", view.strides);
+  }
+  const auto note = [&](bool is_set, std::string_view option) { text += is_set ? option : ""; };
+  note(options.biases[0] || options.biases[1], " bias");
+  note(options.mask.has_value(), " mask");
+  note(options.causal != Causal::none, " causal");
+  note(options.window.left || options.window.right, " window");
+  note(options.softcap.has_value(), " softcap");
+  note(options.alibi_slopes.has_value(), " alibi");
+  note(options.sinks.has_value(), " sinks");
+  note(options.kv_lengths.has_value(), " kv_lengths");
+  return text;
+}
+
+void AttentionCase::check(std::string_view name, std::optional<GuardedTensor> out) {
+  const DType dtype = q.view().dtype;
+  const Dims rows = drop_last(out_sizes(), 1);
+  if (!out) out = harness_.tensor(dtype, out_sizes());
+  const GuardedTensor lse = harness_.tensor(DType::f32, rows);
+  const GuardedTensor expected = harness_.tensor(DType::f64, out_sizes(), Layout::contiguous);
+  const GuardedTensor expected_lse = harness_.tensor(DType::f64, rows, Layout::contiguous);
+  options.lse = expected_lse;
+  reference::attention(q, k, v, expected, options);
+  options.lse = lse;
+  harness_.check("attention", describe(name),
+                 {{*out, expected, attention_tolerance(dtype)}, {lse, expected_lse, kLseTolerance}},
+                 [&](Context& context) { attention(q, k, v, *out, options, context); });
+}
+
+}  // namespace tilewright::conformance

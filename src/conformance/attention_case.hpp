@@ -1,0 +1,50 @@
+#pragma once
+
+#include "conformance/harness.hpp"
+#include "tilewright/attention.hpp"
+
+namespace tilewright::conformance {
+
+struct AttentionShape {
+  Dims batch{};
+  int64_t heads = 1, kv_heads = 1, rows = 1, keys = 1, d = 8, dv = 8;
+};
+
+// Random inputs with values of V within ±1, which a case may change before it calls check().
+class AttentionCase {
+ public:
+  AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
+                std::optional<Layout> layout = {});
+
+  // Keeps a tensor alive for as long as the case.
+  TensorView keep(const GuardedTensor& tensor) { return kept_.emplace_back(tensor); }
+
+  // Some axes replaced by 1, and perhaps some leading ones dropped.
+  Dims broadcastable(const Dims& sizes);
+
+  void add_random_options();
+
+  // Sets kv_lengths, and fills the slots past them with NaN.
+  void set_lengths(const GuardedTensor& lengths);
+
+  Dims out_sizes() const { return append(shape.batch, {shape.heads, shape.rows, shape.dv}); }
+
+  // With `out` given, the result goes there, though it may be an input.
+  void check(std::string_view name, std::optional<GuardedTensor> out = {});
+
+  AttentionShape shape;
+  GuardedTensor q, k, v;
+  AttentionOptions options;
+
+ private:
+  std::string describe(std::string_view name) const;
+
+  Harness& harness_;
+  std::vector<GuardedTensor> kept_;
+};
+
+// For results within ±1. Weights may be rounded to bfloat16 where the inputs are.
+Tolerance attention_tolerance(DType dtype);
+inline constexpr Tolerance kLseTolerance{2e-5, 1e-6};
+
+}  // namespace tilewright::conformance

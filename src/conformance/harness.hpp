@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+
+#include "conformance/conformance.hpp"
+#include "conformance/guarded_tensor.hpp"
+#include "core/text.hpp"
+#include "tilewright/context.hpp"
+
+namespace tilewright::conformance {
+
+// A value passes within absolute + relative·|expected|. NaN and infinities must match exactly.
+struct Tolerance {
+  double absolute = 0;
+  double relative = 0;
+};
+
+// The largest relative error of rounding to a dtype; 0 for integers.
+double rounding_error(DType dtype);
+
+struct Expectation {
+  GuardedTensor output;
+  TensorView expected;
+  Tolerance tolerance{};
+  std::optional<TensorView> part{};  // The part of `output` that is written, if not all.
+};
+
+class Harness {
+ public:
+  explicit Harness(const Settings& settings);
+
+  // The number of random cases to run, where a full run has `full`.
+  int cases(int full) const { return settings_.quick ? (full + 4) / 5 : full; }
+
+  Random& random() { return random_; }
+
+  // In a random layout, unless one is given.
+  GuardedTensor tensor(DType dtype, const Dims& sizes, std::optional<Layout> layout = {});
+  GuardedTensor uniform(DType dtype, const Dims& sizes, double low, double high,
+                        std::optional<Layout> layout = {});
+
+  // Runs `call` on every kernel of the op that accepts it. Each must give the expected values,
+  // write nothing else, and give the same bits with another number of threads.
+  void check(std::string_view op, const std::string& description,
+             const std::vector<Expectation>& expectations,
+             const std::function<void(Context&)>& call);
+
+  Report finish();
+
+ private:
+  Settings settings_;
+  Random random_;
+  std::vector<std::string> kernels_;
+  Report report_;
+};
+
+}  // namespace tilewright::conformance
