@@ -7,6 +7,7 @@
 #include "cpu/threads/parallel.hpp"
 #include "cpu/threads/thread_count.hpp"
 #include "support.hpp"
+#include "tilewright/error.hpp"
 
 namespace tilewright::cpu {
 namespace {

@@ -1,0 +1,106 @@
+"""The `tilewright` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import tilewright as tw
+from tilewright import _native
+
+_BENCH_FAMILIES = ("prefill", "decode")
+
+
+def _info(_: argparse.Namespace) -> int:
+    best, *others = _native.cpu_targets()
+    print(f"tilewright {tw.__version__}")
+    print(f"devices: {', '.join(tw.devices())}")
+    print(f"instruction set: {best}" + (f" (also {', '.join(others)})" if others else ""))
+    print(f"threads: {tw.get_num_threads()}")
+    for device in tw.devices():
+        variants: dict[str, dict[str, None]] = {}
+        for kernel in tw.kernels(device):
+            op, variant, _target = kernel.split(".")
+            variants.setdefault(op, {})[variant] = None
+        print(f"ops on {device}, with their kernels:")
+        for op, names in variants.items():
+            print(f"  {op:<18}{', '.join(names)}")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    cases = 0
+
+    def count_case() -> None:
+        nonlocal cases
+        cases += 1
+        if sys.stderr.isatty():
+            print(f"{cases} cases", end="\r", file=sys.stderr)
+
+    failures: list[str] = []
+    for family in _native.check_families():
+        cases_by_kernel, found = _native.check(
+            family, arguments.device, arguments.quick, arguments.seed % 2**64, count_case
+        )
+        for kernel, count in cases_by_kernel.items():
+            failed = any(failure.startswith(f"{kernel}:") for failure in found)
+            print(f"{kernel:<36}{count:>6} cases  {'FAILED' if failed else 'ok'}", flush=True)
+        failures += found
+    print(*failures, f"{cases} cases on {arguments.device}, {len(failures)} failures", sep="\n")
+    return 1 if failures else 0
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    for family in arguments.families:
+        if family not in _BENCH_FAMILIES:
+            raise ValueError(f"expected a family from {', '.join(_BENCH_FAMILIES)}, got {family!r}")
+    tw.kernels(arguments.device)  # Raises for a device that has no back end.
+    try:
+        from tilewright.bench.command import run
+    except ModuleNotFoundError as error:
+        raise ValueError(f"bench needs {error.name}: pip install 'tilewright[bench]'") from error
+    return run(arguments)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tilewright", description="Fast tensor kernels.")
+    parser.add_argument("--version", action="version", version=tw.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="show devices, threads and ops").set_defaults(run=_info)
+
+    check = commands.add_parser("check", help="compare every kernel with the float64 reference")
+    bench = commands.add_parser("bench", help="time the kernels beside their peers")
+    for command, run in ((check, _check), (bench, _bench)):
+        command.set_defaults(run=run)
+        command.add_argument("--device", default="cpu", help="default: cpu")
+        command.add_argument("--quick", action="store_true", help="run fewer cases")
+    check.add_argument("--seed", type=int, default=0, help="for the random cases; default: 0")
+
+    bench.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(_BENCH_FAMILIES))
+    bench.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        help="time a shape of your own, such as heads=28,kv_heads=4,rows=1,keys=5000,d=96",
+    )
+    bench.add_argument(
+        "--dtype", action="append", choices=("float32", "float16", "bfloat16"), help="only this one"
+    )
+    bench.add_argument("--match", default="", metavar="TEXT", help="only cases with this in the name")
+    bench.add_argument("--threads", type=int, help="for all contenders")
+    for flag in ("--json", "--csv", "--markdown"):
+        bench.add_argument(flag, type=Path, metavar="FILE", help="write the results there")
+    bench.add_argument("--chart", type=Path, metavar="FILE", help="draw them, as .png or .svg")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except (ValueError, NotImplementedError, OSError, MemoryError) as error:
+        print(f"tilewright: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,1 @@
+"""The benchmarks behind `tilewright bench`. Nothing here is public."""

@@ -1,0 +1,138 @@
+"""The `prefill` and `decode` cases."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from functools import partial
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench import attention_peers as peers
+from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, random, tensor
+
+# The order in memory of the batch, head and sequence axes.
+_LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3), "sbhd": (2, 0, 1, 3)}
+_MOST_MEMORY_BOUND_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int = 1
+    heads: int = 1
+    kv_heads: int = 1
+    rows: int = 1
+    keys: int = 1
+    d: int = 128
+    causal: bool = False
+    layout: str = "bhsd"
+    biases: tuple[tuple[int, ...], ...] = ()
+
+    def __str__(self) -> str:
+        parts = [
+            f"batch {self.batch}" if self.batch > 1 else "",
+            f"{self.heads}/{self.kv_heads} heads" if self.heads > 1 else "",
+            f"{self.rows}x{self.keys}",
+            f"d={self.d}" if self.d != 128 else "",
+            self.layout if self.layout != "bhsd" else "",
+            "causal" if self.causal else "",
+            ("", "bias", "2 biases")[len(self.biases)],
+        ]
+        return " ".join(filter(None, parts))
+
+
+def _is_right(inputs: peers.Inputs, result: Array) -> bool:
+    """Compares some rows of some heads with float64. Peers that sum in fp16 need the wide bound."""
+    q, k, v = inputs.q, inputs.k, inputs.v
+    batch, heads, count, d = q.shape
+    rows = np.unique(np.linspace(0, count - 1, 16).astype(int))
+    for entry, head in {(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)}:
+        kv_head = head // (heads // k.shape[1])
+        scores = q[entry, head, rows].astype(float) @ k[entry, kv_head].astype(float).T / d**0.5
+        for bias in inputs.biases:
+            scores += np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))[entry, head, rows].astype(float)
+        if inputs.causal:
+            scores[np.arange(k.shape[2]) > rows[:, None]] = -np.inf
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        expected = weights / weights.sum(axis=1, keepdims=True) @ v[entry, kv_head].astype(float)
+        error = np.abs(result[entry, head, rows].astype(float) - expected).max()
+        if not error <= (1e-4 if q.dtype == np.float32 else 0.05) * np.abs(expected).max():
+            return False
+    return True
+
+
+def _prepare(shape: Shape, dtype: str) -> Workload:
+    generator = np.random.default_rng(0)
+    order = _LAYOUTS[shape.layout]
+    sizes = (shape.batch, shape.kv_heads, shape.keys, shape.d)
+    q = random(generator, (shape.batch, shape.heads, shape.rows, shape.d), dtype)
+    k, v = (
+        random(generator, [sizes[axis] for axis in order], dtype).transpose(np.argsort(order))
+        for _ in "kv"
+    )
+    biases = [random(generator, bias, dtype) for bias in shape.biases]
+    inputs = peers.Inputs(q, k, v, biases, shape.causal)
+    ours = partial(
+        tw.attention,
+        *map(tensor, (q, k, v)),
+        bias=[tensor(bias) for bias in biases],
+        causal="top_left" if shape.causal else False,
+    )
+    has_bf16_products = dtype == "bfloat16" and "prefill_bf16" in " ".join(tw.kernels())
+    arithmetic = "bf16 FMA" if has_bf16_products else "FMA"
+    return Workload(
+        ours=Contender(ours),
+        peers={name: partial(make, inputs) for name, make in peers.ALL.items()},
+        is_right=partial(_is_right, inputs),
+        ceiling="read" if shape.rows <= _MOST_MEMORY_BOUND_ROWS else arithmetic,  # type: ignore[arg-type]
+        bytes=sum(array.nbytes for array in (q, k, v, q, *biases)),
+        flops=4 * q.size * shape.keys / (2 if shape.causal else 1),
+    )
+
+
+def _case(family: str, shape: Shape, dtype: str, quick: bool = False) -> Case:
+    return Case(family, str(shape), dtype, partial(_prepare, shape, dtype), quick)
+
+
+def prefill_cases() -> Iterator[Case]:
+    for length in (1024, 2048, 4096, 8192, 16384, 32768):
+        for dtype in FLOATS if length <= 4096 else ("float16",):
+            yield _case("prefill", Shape(rows=length, keys=length), dtype, quick=length <= 2048)
+    grouped = Shape(heads=32, kv_heads=8, rows=2048, keys=2048, causal=True)
+    alphafold = Shape(256, 4, 4, 256, 256, 32, biases=((256, 1, 1, 256), (1, 4, 256, 256)))
+    for shape in (grouped, alphafold):
+        for dtype in FLOATS:
+            yield _case("prefill", shape, dtype, quick=shape is grouped and dtype == "bfloat16")
+
+
+def decode_cases() -> Iterator[Case]:
+    for keys in (33, 1023):
+        for batch, layout in ((1, "bhsd"), (1, "bshd"), (4, "bhsd"), (4, "bshd"), (4, "sbhd")):
+            plain = Shape(batch, 32, 32, keys=keys, layout=layout)
+            yield _case("decode", plain, "float16", quick=layout != "sbhd")
+            yield _case("decode", replace(plain, biases=((1, 1, 1, keys),)), "float16")
+    for dtype in FLOATS:
+        yield _case("decode", Shape(heads=32, kv_heads=8, keys=8192), dtype, quick=True)
+
+
+def own_case(text: str, dtype: str) -> Case:
+    """The case for a text such as "heads=28,kv_heads=4,rows=1,keys=5000,d=96,causal=1"."""
+    names = [field.name for field in fields(Shape) if field.name != "biases"]
+    given: dict[str, int] = {}
+    layout = "bhsd"
+    for part in text.split(","):
+        name, _, value = part.strip().partition("=")
+        if name == "layout" and value in _LAYOUTS:
+            layout = value
+        elif name in names and name != "layout" and value.isdecimal() and (int(value) or name == "causal"):
+            given[name] = int(value)
+        else:
+            raise ValueError(
+                f"--shape: expected NAME=COUNT with names from {', '.join(names)} "
+                f"(layout is {', '.join(_LAYOUTS)}), got {part!r}"
+            )
+    causal = bool(given.pop("causal", 0))
+    given = {"kv_heads": given.get("heads", 1), "keys": given.get("rows", 1)} | given
+    shape = Shape(**given, causal=causal, layout=layout, biases=())
+    if causal and shape.rows != shape.keys:
+        raise ValueError("--shape: causal needs rows = keys, because the peers align it differently")
+    return _case("own shapes", shape, dtype)

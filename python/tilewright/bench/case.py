@@ -1,0 +1,99 @@
+"""What a benchmark case is, and the data that cases share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ceiling = Literal["FMA", "bf16 FMA", "read", "copy"]
+
+OURS = "tilewright"
+FLOATS = ("float16", "bfloat16", "float32")
+PEER_MODULES = {"PyTorch": "torch", "ggml": "ggml", "ONNX Runtime": "onnxruntime"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`call` is timed. `read` turns what it returns into the case's result, for checking."""
+
+    call: Callable[[], Any]
+    read: Callable[[Any], Any] = lambda result: result
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case with its data. A peer's factory returns None if it cannot run the case."""
+
+    ours: Contender
+    peers: dict[str, Callable[[], Contender | None]]
+    is_right: Callable[[Array], bool]
+    ceiling: Ceiling
+    bytes: int
+    flops: float = 0
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    name: str
+    dtype: str
+    prepare: Callable[[], Workload] = field(repr=False)
+    quick: bool = False
+
+
+@cache
+def is_installed(peer: str) -> bool:
+    if peer == "ONNX Runtime" and find_spec("onnx") is None:
+        return False
+    module = "torch" if peer == "torch.compile" else PEER_MODULES.get(peer, "numpy")
+    return find_spec(module) is not None
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def empty(shape: Sequence[int], dtype: str) -> Array:
+    """Starts on a cache line, as the tensors of PyTorch, ggml and ONNX Runtime do."""
+    size = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
+    block = np.empty(size + 64, np.uint8)
+    start = -block.ctypes.data % 64
+    return block[start : start + size].view(numpy_dtype(dtype)).reshape(shape)
+
+
+def random(generator: np.random.Generator, shape: Sequence[int], dtype: str) -> Array:
+    """Uniform, with mean 0 and variance 1."""
+    values = generator.random(shape, dtype=np.float32)
+    values -= 0.5
+    values *= 12**0.5
+    result = empty(shape, dtype)
+    result[...] = values
+    return result
+
+
+def tensor(array: Array) -> Any:
+    """The same memory as a PyTorch tensor, if PyTorch is installed."""
+    if not is_installed("PyTorch"):
+        return array
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_array(result: Any) -> Array:
+    """The inverse of `tensor`."""
+    if isinstance(result, np.ndarray | np.generic):
+        return np.asarray(result)
+    import torch
+
+    if result.dtype == torch.bfloat16:
+        return np.asarray(result.view(torch.int16)).view(ml_dtypes.bfloat16)
+    return np.asarray(result)

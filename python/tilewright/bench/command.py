@@ -1,0 +1,104 @@
+"""`tilewright bench`."""
+
+import argparse
+import platform
+import re
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from pathlib import Path
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+import tilewright as tw
+from tilewright import _native
+from tilewright.bench import attention, report
+from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
+from tilewright.bench.measure import measure
+
+FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
+    "prefill": attention.prefill_cases,
+    "decode": attention.decode_cases,
+}
+
+
+def _describe_machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    packages = metadata.packages_distributions()
+    peers = [
+        f"{packages[module][0]} {metadata.version(packages[module][0])}"
+        for module in (*PEER_MODULES.values(), "numpy")
+        if module in packages
+    ]
+    return (
+        f"{model[1] if model else platform.machine()}, {_native.cpu_targets()[0]}, "
+        f"{tw.get_num_threads()} threads; {', '.join(peers)}"
+    )
+
+
+def _choose_cases(arguments: argparse.Namespace) -> list[Case]:
+    families = dict.fromkeys(arguments.families or (() if arguments.shape else FAMILIES))
+    cases = [case for f in families for case in FAMILIES[f]() if case.quick or not arguments.quick]
+    cases += [attention.own_case(text, dtype) for text in arguments.shape for dtype in FLOATS]
+    cases = [
+        case
+        for case in cases
+        if arguments.match in case.name and (not arguments.dtype or case.dtype in arguments.dtype)
+    ]
+    if not cases:
+        raise ValueError("no case matches these options")
+    return cases
+
+
+def _use_threads(count: int) -> None:
+    tw.set_num_threads(count)
+    if is_installed("PyTorch"):
+        import torch
+
+        torch.set_num_threads(count)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    cases = _choose_cases(arguments)
+    writers = {
+        report.write_json: arguments.json,
+        report.write_csv: arguments.csv,
+        report.write_markdown: arguments.markdown,
+        report.write_chart: arguments.chart,
+    }
+    # A bad path should not cost a whole run.
+    for path in filter(None, writers.values()):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"expected a file in a folder that exists, got {path}")
+    if arguments.chart and arguments.chart.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"expected a .png, .svg or .pdf chart, got {arguments.chart}")
+    _use_threads(tw.get_num_threads() if arguments.threads is None else arguments.threads)
+
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 130
+    machine = _describe_machine()
+    console.print(machine)
+    for peer in PEER_MODULES:
+        if not is_installed(peer):
+            console.print(f"{peer} is not installed and is left out.")
+
+    results = []
+    # A thread that refreshed the bar would take a core from the contenders.
+    with Progress(console=console, auto_refresh=False, transient=True) as progress:
+        bar = progress.add_task("", total=len(cases))
+        for case in cases:
+            progress.update(bar, description=escape(f"{case.family} {case.name}"), refresh=True)
+            results.append(measure(case, rounds=3 if arguments.quick else 5))
+            progress.advance(bar)
+            for peer in results[-1].wrong_peers:
+                console.print(escape(f"{peer} is wrong on {case.name} {case.dtype} and is left out."))
+
+    for family, some in report.by_family(results):
+        console.print(report.table(family, some))
+    for write, path in writers.items():
+        if path:
+            write(path, machine, results)
+    return 0
