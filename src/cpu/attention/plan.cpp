@@ -47,6 +47,9 @@ SequencePlan plan_sequence(const Sequence& sequence, const BlockKernel& kernel,
     query_blocks = round_up(query_blocks, ceil_div(wanted_per_split, plan.kv_heads));
   }
   plan.queries_per_block = even_step(plan.queries, query_blocks, kernel.query_step);
+  if (plan.query_blocks() < query_blocks && plan.queries_per_block > kernel.query_step) {
+    plan.queries_per_block -= kernel.query_step;
+  }
 
   // Where heads lie side by side in memory, a block takes several and reads them in that order.
   // Short heads are bundled too, to spread the cost of starting a block.

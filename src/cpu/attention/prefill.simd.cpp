@@ -249,29 +249,43 @@ class Prefill {
   [[gnu::noinline]] void compute_weights(Running& running, int64_t count, const float* block_max,
                                          float* rescale) const {
     const F32 ones = pack_pair(splat(1), splat(1));
-    for (int lane = 0; lane < Vectors * kLanes; lane += kLanes) {
-      float* scores = buffers_.scores + lane;
-      const F32 new_max = max(load(block_max + lane), load(running.max + lane));
-      F32 sum{};
-      F32 rounded_sum{};
-      for (int64_t key = 0; key < count; key += 2) {
-        const F32 even = exp_nonpositive(load(scores + key * kTileWidth) - new_max);
-        const F32 odd = exp_nonpositive(load(scores + (key + 1) * kTileWidth) - new_max);
-        sum += even + odd;
+    F32 new_max[Vectors];
+    F32 sum[Vectors] = {};
+    F32 rounded_sum[Vectors] = {};
+    TW_UNROLL
+    for (int i = 0; i < Vectors; ++i) {
+      new_max[i] = max(load(block_max + i * kLanes), load(running.max + i * kLanes));
+    }
+    float* const scores = buffers_.scores;
+    for (int64_t key = 0; key < count; key += 2) {
+      F32 weights[2][Vectors];
+      TW_UNROLL
+      for (int i = 0; i < 2 * Vectors; ++i) {
+        const float* score = scores + (key + i / Vectors) * kTileWidth + i % Vectors * kLanes;
+        weights[i / Vectors][i % Vectors] = exp_nonpositive(load(score) - new_max[i % Vectors]);
+      }
+      TW_UNROLL
+      for (int i = 0; i < Vectors; ++i) {
+        sum[i] += weights[0][i] + weights[1][i];
+        float* word = scores + key / kDepth * kTileWidth + i * kLanes;
         if constexpr (kDepth == 2) {
-          const F32 pair = pack_pair(even, odd);
-          rounded_sum = Product::multiply_add(pair, ones, rounded_sum);
-          store(scores + key / 2 * kTileWidth, pair);
+          const F32 pair = pack_pair(weights[0][i], weights[1][i]);
+          rounded_sum[i] = Product::multiply_add(pair, ones, rounded_sum[i]);
+          store(word, pair);
         } else {
-          store(scores + key * kTileWidth, even);
-          store(scores + (key + 1) * kTileWidth, odd);
+          store(word, weights[0][i]);
+          store(word + kTileWidth, weights[1][i]);
         }
       }
-      const F32 factor = exp_nonpositive(load(running.max + lane) - new_max);
+    }
+    TW_UNROLL
+    for (int i = 0; i < Vectors; ++i) {
+      const int lane = i * kLanes;
+      const F32 factor = exp_nonpositive(load(running.max + lane) - new_max[i]);
       store(rescale + lane, factor);
-      store(running.max + lane, new_max);
-      store(running.sum + lane, fma(load(running.sum + lane), factor, sum));
-      store(running.rounded_sum + lane, fma(load(running.rounded_sum + lane), factor, rounded_sum));
+      store(running.max + lane, new_max[i]);
+      store(running.sum + lane, fma(load(running.sum + lane), factor, sum[i]));
+      store(running.rounded_sum + lane, fma(load(running.rounded_sum + lane), factor, rounded_sum[i]));
     }
   }
 

@@ -24,6 +24,23 @@ TW_INLINE void change_row(float* scores, int64_t count, Change change) {
   }
 }
 
+// scores[key] = combine(scores[key], column `key` of kLanes dense rows), in whole vectors of keys.
+template <class T, class Combine>
+void combine_squares(const Rows rows, float* scores, Combine combine) {
+  for (int64_t key = 0; key < rows.columns; key += kLanes) {
+    F32 square[kLanes];
+    TW_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      square[lane] = load(reinterpret_cast<const T*>(rows.base + rows.offsets[lane]) + key);
+    }
+    transpose(square);
+    TW_UNROLL
+    for (int i = 0; i < kLanes; ++i, scores += kTileWidth) {
+      store(scores, combine(load(scores), square[i]));
+    }
+  }
+}
+
 }  // namespace
 
 ScoreRules::ScoreRules(const Sequence& sequence, std::span<const Query> queries, Range keys)
@@ -115,19 +132,18 @@ void ScoreRules::combine_transposed(const Operand& operand, float* scores, Combi
                   [&](int64_t key, F32 s) { return combine(s, splat(rows[0][key])); });
       continue;
     }
-    load_rows(source, rows[0], kKeyBlock);
-    for (int64_t lane = lanes; lane < kLanes; ++lane) std::fill_n(rows[lane], kKeyBlock, 0.0F);
-    for (int64_t key = 0; key < count; key += kLanes) {
-      F32 square[kLanes];
-      TW_UNROLL
-      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load(rows[lane] + key);
-      transpose(square);
-      float* some = scores + key * kTileWidth + first;
-      TW_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
-        store(some + i * kTileWidth, combine(load(some + i * kTileWidth), square[i]));
-      }
+    std::fill(offsets + lanes, offsets + kLanes, offsets[0]);
+    source.count = kLanes;
+    if (source.is_dense() && count % kLanes == 0 && source.dtype != DType::f64) {
+      const auto in_place = [&]<class T>() { combine_squares<T>(source, scores + first, combine); };
+      source.dtype == DType::boolean ? in_place.template operator()<Bool>()
+                                     : visit_narrow_float(source.dtype, in_place);
+      continue;
     }
+    load_rows(source, rows[0], kKeyBlock);
+    for (int64_t lane = 0; lane < kLanes; ++lane) offsets[lane] = lane * int64_t{sizeof(rows[0])};
+    source.base = reinterpret_cast<const std::byte*>(rows);
+    combine_squares<float>(source, scores + first, combine);
   }
 }
 

@@ -65,7 +65,8 @@ TW_INLINE void store_first(T* destination, F32 value, int64_t count) {
   store_first_bytes(destination, Stored<T>::encode(value), count * int64_t{sizeof(T)});
 }
 
-TW_INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+// Into the L2 cache, which can track more misses than L1.
+TW_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 // 0, 1, 2, ...
 TW_INLINE F32 lane_numbers() {

@@ -1,0 +1,59 @@
+# make run    installs into .venv and runs the quick benchmark
+# make test   runs the C++ tests, plain and under sanitizers, then the Python tests
+# make lint   runs the formatters' checks, the linters and mypy
+# make format rewrites the code in the project's style
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
+export PATH := $(BIN):$(PATH)
+# Lets the builds in different folders share compiled objects.
+export CCACHE_BASEDIR := /
+export CCACHE_NOHASHDIR := 1
+
+CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp')
+
+.PHONY: run test lint format install
+
+run: install
+	tilewright bench --quick
+
+test: .venv/dev-tools install
+	scripts/need-packages libgtest-dev git
+	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build --preset test
+	ctest --preset test --parallel 2
+	cmake --preset sanitize
+	cmake --build --preset sanitize
+	ctest --preset sanitize --parallel 2
+	pytest
+
+lint: .venv/dev-tools
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	python scripts/tidy.py build/test
+
+format: .venv/dev-tools
+	clang-format -i $(CXX_FILES)
+	ruff check --fix-only --quiet
+	ruff format
+
+install: .venv/run-tools
+	@echo "Building Tilewright; the first build takes a few minutes."
+	$(PIP) --no-build-isolation -C build-dir=build/python --editable . --reinstall-package tilewright
+
+.venv/run-tools: pyproject.toml
+	scripts/need-packages g++ python3-dev python3-venv
+	-scripts/need-packages ccache
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+	@echo "Installing the peers: PyTorch is a large download, and ggml compiles for this machine."
+	$(PIP) --group build -r pyproject.toml --all-extras
+	touch $@
+
+.venv/dev-tools: .venv/run-tools
+	$(PIP) --group dev
+	touch $@

@@ -1,0 +1,105 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.testing import assert_close
+
+import tilewright as tw
+
+
+def qkv(rows=20, keys=50):
+    return torch.randn(2, 6, rows, 16), torch.randn(2, 2, keys, 16), torch.randn(2, 2, keys, 24)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_matches_pytorch(rows, dtype):
+    q, k, v = (x.to(dtype) for x in qkv(rows))
+    expected = sdpa(q.double(), k.double(), v.double(), is_causal=True, enable_gqa=True)
+    result = tw.attention(q, k, v, causal="top_left")
+    assert_close(result, expected.to(dtype), rtol=0, atol=max(1e-5, 2 * torch.finfo(dtype).eps))
+
+
+def test_every_option_at_once():
+    q, k, v = qkv()
+    biases = [torch.randn(6, 20, 50), torch.randn(2, 1, 1, 50)]
+    mask = torch.rand(20, 50) < 0.8
+    slopes, sinks, lengths = torch.rand(6), torch.randn(6), torch.tensor([50, 31])
+
+    behind = torch.arange(20)[:, None] + (lengths - 20).view(2, 1, 1, 1) - torch.arange(50)
+    scores = 5 * torch.tanh(0.3 * q @ k.repeat_interleave(3, 1).mT / 5) + sum(biases)
+    scores -= slopes.view(6, 1, 1) * behind
+    scores.masked_fill_(~mask | (behind < 0) | (behind > 9), -torch.inf)
+    scores = torch.cat([scores, sinks.view(6, 1, 1).expand(2, 6, 20, 1)], -1)
+
+    out, lse = tw.attention(
+        q, k, v, scale=0.3, bias=biases, mask=mask, causal=True, window=(9, None), softcap=5,
+        alibi_slopes=slopes, sinks=sinks, kv_lengths=[50, 31], return_lse=True,
+    )
+    assert_close(out, scores.softmax(-1)[..., :50] @ v.repeat_interleave(3, 1))
+    assert_close(lse, scores.logsumexp(-1))
+
+
+def test_merging_parts_gives_the_whole():
+    q, k, v = qkv()
+    cuts = [slice(0, 13), slice(13, 13), slice(13, 50)]
+    parts = [tw.attention(q, k[:, :, cut], v[:, :, cut], return_lse=True) for cut in cuts]
+    merged = tw.merge_attention(*zip(*parts, strict=True))
+    assert_close(merged, tw.attention(q, k, v, return_lse=True))
+
+
+def test_two_dimensions_and_empty_shapes():
+    q, k = torch.randn(5, 8), torch.randn(7, 8)
+    assert_close(tw.attention(q, k, k), sdpa(q, k, k))
+    assert tw.attention(q[:0], k, k).shape == (0, 8)
+    assert tw.attention(q, k[:0], k[:0]).eq(0).all()
+
+
+def test_a_batch_stride_past_four_billion_elements(tmp_path):
+    # A sparse file: only the pages that are touched exist.
+    storage = np.memmap(tmp_path / "cache", np.float16, "w+", shape=(5, 2**30))
+    cache = storage[:, :64].reshape(5, 1, 8, 8)
+    cache[4] = 3
+    result = tw.attention(np.ones((5, 1, 1, 8), np.float16), cache, cache)
+    assert result[:, 0, 0, 0].tolist() == [0, 0, 0, 0, 3]
+
+
+def test_long_sequences_need_little_memory(run_python):
+    extra = run_python("""
+        import resource, numpy as np, tilewright as tw
+        q, out = np.ones((2, 1, 32768, 128), np.float16)
+        peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak()
+        tw.attention(q, q, q, causal=True, out=out)
+        print((peak() - before) // 1024)
+    """)
+    assert int(extra) < 64
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"q": torch.ones(2, 5, 3, 16)}, ValueError, "multiple of the 2 heads of k and v, got 5"),
+        ({"q": torch.ones(2, 6, 3, 8)}, ValueError, "k must have q's head size, 8"),
+        ({"q": torch.ones(3, 6, 3, 16)}, ValueError, "must broadcast"),
+        ({"q": torch.ones(2, 6, 3, 16).half()}, TypeError, "k must be float16 like q"),
+        ({"q": torch.ones(2, 6, 3, 16).long()}, TypeError, "q must be floating-point, got int64"),
+        ({"q": torch.ones(2, 6, 3, 16).double()}, NotImplementedError, "got float64"),
+        ({"q": [[1.0]]}, TypeError, "q must be a NumPy array"),
+        ({"v": torch.ones(2, 2, 50, 577)}, ValueError, "head size of 1 to 576, got 577"),
+        ({"v": torch.ones(2, 2, 49, 8)}, ValueError, "v must have k's 50 keys"),
+        ({"causal": "yes"}, ValueError, "causal must be"),
+        ({"window": 3}, TypeError, "window must be (left, right)"),
+        ({"window": (1.5, 0)}, TypeError, "window must be an integer"),
+        ({"scale": "big"}, TypeError, "scale must be a plain number"),
+        ({"bias": [torch.ones(1)] * 3}, ValueError, "at most two"),
+        ({"kv_lengths": [3, -1]}, ValueError, "kv_lengths must be 0 to 50, got -1"),
+        ({"out": torch.ones(2, 6, 20, 16)}, ValueError, "out must have the shape [2, 6, 20, 24]"),
+    ],
+)
+def test_bad_input(change, error, message):
+    arguments = dict(zip("qkv", qkv(), strict=True)) | change
+    with pytest.raises(error, match=f"^attention: .*{re.escape(message)}"):
+        tw.attention(**arguments)

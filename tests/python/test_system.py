@@ -1,0 +1,72 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import tilewright as tw
+
+
+def test_a_pinned_process_uses_one_thread(run_python):
+    threads = run_python("""
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import tilewright as tw
+        print(tw.get_num_threads())
+    """)
+    assert threads == "1"
+
+
+def test_pytorchs_threads_are_used(run_python):
+    printed = run_python("""
+        import os, tilewright as tw, torch
+        torch.set_num_threads(3)
+        x = torch.randn(8, 512, 64).exp()
+        before = set(os.listdir("/proc/self/task"))
+        tw.attention(x, x, x)
+        print(tw.get_num_threads(), set(os.listdir("/proc/self/task")) - before)
+    """)
+    assert printed == "3 set()"
+
+
+@pytest.mark.parametrize("preamble", ["", "import torch"])
+def test_a_forked_child_works(run_python, preamble):
+    status = run_python(f"""
+        import os, signal, numpy as np, tilewright as tw
+        {preamble}
+        tw.set_num_threads(2)
+        x = np.random.default_rng(0).random((8, 256, 64), np.float32)
+        expected = tw.attention(x, x, x)
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(0 if np.array_equal(tw.attention(x, x, x), expected) else 1)
+        print(os.wait()[1])
+    """)
+    assert status == "0"
+
+
+def test_concurrent_calls_agree():
+    x = torch.randn(4, 200, 32)
+    expected = tw.attention(x, x, x)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: torch.equal(tw.attention(x, x, x), expected), range(40)))
+
+
+def test_a_kernel_can_be_forced():
+    x = torch.randn(1, 8)
+    with tw.force_kernel("attention.prefill.portable"):
+        tw.attention(x, x, x)
+        assert tw.last_kernel() == "attention.prefill.portable"
+    tw.attention(x, x, x)
+    assert tw.last_kernel().startswith("attention.decode.")
+
+
+def test_the_environment_forces_a_target(run_python):
+    code = """
+        import tilewright as tw
+        try:
+            print({name.split(".")[-1] for name in tw.kernels()})
+        except ValueError as error:
+            print(error)
+    """
+    assert run_python(code, TILEWRIGHT_CPU_TARGET="portable") == "{'portable'}"
+    assert "got 'mmx'" in run_python(code, TILEWRIGHT_CPU_TARGET="mmx")
