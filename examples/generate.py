@@ -31,7 +31,9 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     arguments = parser.parse_args()
 
-    tokenizer, model = load((arguments.model,) if arguments.model else DEFAULT_MODELS, arguments.dtype)
+    tokenizer, model = load(
+        (arguments.model,) if arguments.model else DEFAULT_MODELS, arguments.dtype
+    )
     prompt = arguments.prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]

@@ -30,7 +30,11 @@ def main(build: Path) -> int:
         if source.is_relative_to(ROOT) and "site-packages" not in source.parts:
             chosen[command["command" if source.name == FOR_EVERY_TARGET else "file"]] = command
     commands = list(chosen.values()) + [
-        {"directory": str(ROOT), "file": str(path), "command": f"c++ -std=c++20 -Iinclude -c {path}"}
+        {
+            "directory": str(ROOT),
+            "file": str(path),
+            "command": f"c++ -std=c++20 -Iinclude -c {path}",
+        }
         for path in ROOT.glob("examples/cpp/*.cpp")
     ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -69,7 +69,8 @@ Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* 
   const Dims layout = strides != nullptr ? *strides : contiguous_strides(sizes);
   const bool is_torch = torch::is_tensor(first_);
   if (!is_torch && !numpy::is_array(first_)) {
-    if (nb::object importer = dlpack::importer_for(first_); !importer.is_none()) importer_ = importer;
+    if (nb::object importer = dlpack::importer_for(first_); !importer.is_none())
+      importer_ = importer;
   }
   // NumPy lends the memory for other libraries too, and has no bfloat16 of its own.
   const DType held = importer_.is_valid() && dtype == DType::bf16 ? DType::i16 : dtype;

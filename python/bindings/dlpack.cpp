@@ -4,10 +4,15 @@
 namespace tilewright::python::dlpack {
 
 TensorView view(Name name, const Tensor& tensor) {
-  const auto* dtype = std::ranges::find(kDTypes, tensor.dtype, encode);
-  if (dtype == kDTypes.end()) {
-    name.fail<TypeError>(" has an unsupported dtype: DLPack type ", int{tensor.dtype.code}, " with ",
-                         int{tensor.dtype.bits}, " bits");
+  static constexpr auto kCodes = [] {
+    std::array<nb::dlpack::dtype, kDTypes.size()> codes{};
+    std::ranges::transform(kDTypes, codes.begin(), encode);
+    return codes;
+  }();
+  const auto* code = std::ranges::find(kCodes, tensor.dtype);
+  if (code == kCodes.end()) {
+    name.fail<TypeError>(" has an unsupported dtype: DLPack type ", int{tensor.dtype.code},
+                         " with ", int{tensor.dtype.bits}, " bits");
   }
   if (tensor.ndim > kMaxRank) {
     name.fail<ValueError>(" must have at most 8 dimensions, got ", tensor.ndim);
@@ -22,7 +27,7 @@ TensorView view(Name name, const Tensor& tensor) {
   if (tensor.data != nullptr) {
     result.storage = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   }
-  result.dtype = *dtype;
+  result.dtype = kDTypes[code - kCodes.begin()];
   result.sizes = {tensor.shape, tensor.shape + tensor.ndim};
   result.strides = tensor.strides != nullptr ? Dims(tensor.strides, tensor.strides + tensor.ndim)
                                              : contiguous_strides(result.sizes);

@@ -15,8 +15,9 @@ namespace tilewright::python {
 
 namespace nb = nanobind;
 
-inline constexpr std::array kDTypes{DType::f32, DType::f16, DType::bf16, DType::i64, DType::i32,
-                                    DType::f64, DType::i16, DType::i8,   DType::u8,  DType::boolean};
+inline constexpr std::array kDTypes{DType::f32, DType::f16,    DType::bf16, DType::i64,
+                                    DType::i32, DType::f64,    DType::i16,  DType::i8,
+                                    DType::u8,  DType::boolean};
 
 // An argument of an op, for error messages.
 struct Name {

@@ -29,7 +29,7 @@ PyArray_Descr* encode(DType dtype) {
   PyArray_Descr*& type = known[static_cast<int>(dtype)];
   if (type == nullptr) {
     if (dtype == DType::bf16) nb::module_::import_("ml_dtypes");  // Registers the name.
-    if (PyArray_DescrConverter(nb::str(name_of(dtype).data()).ptr(), &type) == 0) {
+    if (PyArray_DescrConverter(nb::str(to_text(dtype).c_str()).ptr(), &type) == 0) {
       throw nb::python_error();
     }
   }
@@ -49,7 +49,7 @@ TensorView view(Name name, nb::handle object) {
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const auto dtype = decode(array);
   if (!dtype) {
-    name.fail<TypeError>(" has the unsupported dtype ", nb::str(object.attr("dtype")).c_str());
+    name.fail<TypeError>(" has the unsupported dtype ", nb::str(nb::handle(object.attr("dtype"))).c_str());
   }
   if (!PyArray_CheckExact(array) && nb::hasattr(object, "_mask")) {
     name.fail<TypeError>(" must be a plain array, got a masked one");

@@ -38,7 +38,9 @@ void probe_memory(nb::handle source, nb::handle destination) {
   Call call("probe");
   const TensorView from = call.input("source", source);
   const auto to = call.optional_input("destination", destination);
-  if (from.rank() != 1 || from.strides[0] != 1 || (to && (to->sizes != from.sizes || to->strides != from.strides || to->dtype != from.dtype || reinterpret_cast<std::intptr_t>(to->storage) % kCacheLine != 0))) {
+  if (from.rank() != 1 || from.strides[0] != 1 ||
+      (to && (to->sizes != from.sizes || to->strides != from.strides || to->dtype != from.dtype ||
+              reinterpret_cast<std::intptr_t>(to->storage) % kCacheLine != 0))) {
     call.fail<ValueError>("expected equal dense vectors that start on cache lines");
   }
   call.run([&](Context& on) {

@@ -51,7 +51,8 @@ struct Module {
         increment_version(torch.attr("autograd").attr("graph").attr("increment_version")),
         to_dlpack(torch.attr("utils").attr("dlpack").attr("to_dlpack")),
         cpu(torch.attr("device")("cpu")) {
-    for (const DType dtype : kDTypes) dtypes[static_cast<int>(dtype)] = torch.attr(name_of(dtype).data());
+    for (const DType dtype : kDTypes)
+      dtypes[static_cast<int>(dtype)] = torch.attr(to_text(dtype).c_str());
     const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
       const auto* table = static_cast<const dlpack::ExchangeTable*>(
@@ -99,8 +100,8 @@ void look_for_module() {
 Executor* executor() { return has_pool && !is_forked_child ? &pool : nullptr; }
 
 bool is_tensor(nb::handle object) {
-  return module != nullptr &&
-         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(module->tensor_type.ptr()));
+  return module != nullptr && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(
+                                                                   module->tensor_type.ptr()));
 }
 
 TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner) {
@@ -120,7 +121,8 @@ TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner)
   if (module->describe(tensor.ptr(), &described) != 0) {
     const nb::python_error error;
     const std::string reason = nb::str(error.value()).c_str();
-    name.fail<TypeError>(" must be a dense tensor with data: ", reason.substr(0, reason.find('\n')));
+    name.fail<TypeError>(" must be a dense tensor with data: ",
+                         reason.substr(0, reason.find('\n')));
   }
   return dlpack::view(name, described);
 }

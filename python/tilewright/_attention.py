@@ -24,7 +24,7 @@ def _causal_code(causal: object) -> int:
 
 
 def _bias_pair(bias: object) -> tuple[object, ...]:
-    if not isinstance(bias, list | tuple):
+    if not isinstance(bias, (list, tuple)):
         return bias, None
     if len(bias) > 2:
         raise ValueError(f"attention: bias must be at most two tensors, got {len(bias)}")
@@ -32,15 +32,13 @@ def _bias_pair(bias: object) -> tuple[object, ...]:
 
 
 def _window_sides(window: object) -> tuple[int | None, ...]:
-    if window is None:
-        return None, None
     if not isinstance(window, list | tuple) or len(window) != 2:
         raise TypeError(f"attention: window must be (left, right), got {window!r}")
     return tuple(None if side is None else integer("attention", "window", side) for side in window)
 
 
 def _as_tensor(values: object) -> object:
-    return np.asarray(values) if isinstance(values, list | tuple) else values
+    return np.asarray(values) if isinstance(values, (list, tuple)) else values
 
 
 @overload
@@ -129,14 +127,14 @@ def attention(
         v,
         out,
         None if scale is None else real("attention", "scale", scale),
-        *_bias_pair(bias),
+        *((None, None) if bias is None else _bias_pair(bias)),
         mask,
-        _causal_code(causal),
-        *_window_sides(window),
+        0 if causal is False else _causal_code(causal),
+        *((None, None) if window is None else _window_sides(window)),
         None if softcap is None else real("attention", "softcap", softcap),
-        _as_tensor(alibi_slopes),
-        _as_tensor(sinks),
-        _as_tensor(kv_lengths),
+        None if alibi_slopes is None else _as_tensor(alibi_slopes),
+        None if sinks is None else _as_tensor(sinks),
+        None if kv_lengths is None else _as_tensor(kv_lengths),
         bool(return_lse),
     )
 

@@ -86,7 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--dtype", action="append", choices=("float32", "float16", "bfloat16"), help="only this one"
     )
-    bench.add_argument("--match", default="", metavar="TEXT", help="only cases with this in the name")
+    bench.add_argument(
+        "--match", default="", metavar="TEXT", help="only cases with this in the name"
+    )
     bench.add_argument("--threads", type=int, help="for all contenders")
     for flag in ("--json", "--csv", "--markdown"):
         bench.add_argument(flag, type=Path, metavar="FILE", help="write the results there")

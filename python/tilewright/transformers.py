@@ -38,7 +38,9 @@ def _attention_forward(
     mask = None
     if attention_mask is None:
         # The mask is left out only where PyTorch's top-left causality means the same.
-        is_causal = rows > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        is_causal = rows > 1 and (
+            getattr(module, "is_causal", True) if is_causal is None else is_causal
+        )
     else:
         is_causal = False
         if attention_mask.shape[-1] > key.shape[2]:

@@ -30,10 +30,10 @@ void check_random_options(Harness& harness) {
       // Narrower than Q, or shared by batch entries.
       const Dims& sizes = cache->view().sizes;
       const int rank = sizes.size();
-      *cache = harness.uniform(
-          dtype == DType::f32 ? random.pick({DType::f16, DType::bf16}) : dtype,
-          append(test.broadcastable(shape.batch), {sizes[rank - 3], sizes[rank - 2], sizes[rank - 1]}),
-          -1, 1);
+      *cache = harness.uniform(dtype == DType::f32 ? random.pick({DType::f16, DType::bf16}) : dtype,
+                               append(test.broadcastable(shape.batch),
+                                      {sizes[rank - 3], sizes[rank - 2], sizes[rank - 1]}),
+                               -1, 1);
     }
     test.add_random_options();
     test.check("random options");
@@ -68,11 +68,14 @@ void check_special_rows(Harness& harness, DType dtype, int64_t rows) {
     return harness.tensor(type, {rows, shape.keys}).fill(value_at);
   };
   const auto poison_key = [](const GuardedTensor& cache, int64_t key, Number value) {
-    cache.fill([&](const Dims& at) { return at[2] == key && at[3] % 5 == 0 ? value : reference::get(cache, at); });
+    cache.fill([&](const Dims& at) {
+      return at[2] == key && at[3] % 5 == 0 ? value : reference::get(cache, at);
+    });
   };
 
   AttentionCase blind = make();
-  blind.options.mask = blind.keep(per_score(DType::boolean, [&](const Dims& at) { return at[0] + 1 < rows; }));
+  blind.options.mask =
+      blind.keep(per_score(DType::boolean, [&](const Dims& at) { return at[0] + 1 < rows; }));
   blind.check("the last row sees no key");
 
   AttentionCase not_a_number = make();
@@ -88,9 +91,8 @@ void check_special_rows(Harness& harness, DType dtype, int64_t rows) {
 
   for (const Number hiding : {kLowestFloat, -kInfinity}) {
     AttentionCase biased = make();
-    biased.options.biases[0] = biased.keep(per_score(DType::f32, [&](const Dims& at) {
-      return at[0] == 0 || at[1] < 135 ? hiding : 0;
-    }));
+    biased.options.biases[0] = biased.keep(per_score(
+        DType::f32, [&](const Dims& at) { return at[0] == 0 || at[1] < 135 ? hiding : 0; }));
     biased.check("a bias acts as a mask");
   }
 
@@ -134,7 +136,8 @@ void check_merges(Harness& harness) {
     for (int64_t parts = random.between(1, 4); parts > 0; --parts) {
       outs.push_back(harness.uniform(dtype, sizes, -1, 1));
       lses.push_back(harness.tensor(DType::f32, rows).fill([&](const Dims&) {
-        return random.chance(0.7) ? random.uniform(-8, 8) : random.pick({-kInfinity, -kInfinity, kLowestFloat, NAN});
+        return random.chance(0.7) ? random.uniform(-8, 8)
+                                  : random.pick({-kInfinity, -kInfinity, kLowestFloat, NAN});
       }));
     }
     const std::vector<TensorView> out_views(outs.begin(), outs.end());
@@ -145,9 +148,10 @@ void check_merges(Harness& harness) {
     const bool in_place = random.chance(0.3);
     const GuardedTensor out = in_place ? outs[0] : harness.tensor(dtype, sizes);
     const GuardedTensor lse = in_place ? lses[0] : harness.tensor(DType::f32, rows);
-    harness.check("merge_attention", concat(outs.size(), " parts of ", dtype, sizes),
-                  {{out, expected, {1e-6, rounding_error(dtype)}}, {lse, expected_lse, kLseTolerance}},
-                  [&](Context& context) { merge_attention(out_views, lse_views, out, lse, context); });
+    harness.check(
+        "merge_attention", concat(outs.size(), " parts of ", dtype, sizes),
+        {{out, expected, {1e-6, rounding_error(dtype)}}, {lse, expected_lse, kLseTolerance}},
+        [&](Context& context) { merge_attention(out_views, lse_views, out, lse, context); });
   }
 }
 

@@ -11,17 +11,20 @@ Tolerance attention_tolerance(DType dtype) {
 AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
                              std::optional<Layout> layout)
     : shape(sizes),
-      q(harness.uniform(dtype, append(shape.batch, {shape.heads, shape.rows, shape.d}), -2, 2, layout)),
-      k(harness.uniform(dtype, append(shape.batch, {shape.kv_heads, shape.keys, shape.d}), -2, 2, layout)),
-      v(harness.uniform(dtype, append(shape.batch, {shape.kv_heads, shape.keys, shape.dv}), -1, 1, layout)),
+      q(harness.uniform(dtype, append(shape.batch, {shape.heads, shape.rows, shape.d}), -2, 2,
+                        layout)),
+      k(harness.uniform(dtype, append(shape.batch, {shape.kv_heads, shape.keys, shape.d}), -2, 2,
+                        layout)),
+      v(harness.uniform(dtype, append(shape.batch, {shape.kv_heads, shape.keys, shape.dv}), -1, 1,
+                        layout)),
       harness_(harness) {}
 
 Dims AttentionCase::broadcastable(const Dims& sizes) {
   Random& random = harness_.random();
   const int64_t dropped = random.chance(0.3) ? random.between(0, sizes.size()) : 0;
   Dims result(sizes.begin() + dropped, sizes.end());
-  for (int axis = 0; axis < result.size(); ++axis) {
-    if (random.chance(0.3)) result[axis] = 1;
+  for (int64_t& size : result) {
+ if (random.chance(0.3)) size = 1;
   }
   return result;
 }
@@ -42,11 +45,13 @@ void AttentionCase::add_random_options() {
     // Scattered holes, or padding that hides whole blocks.
     const double density = random.pick({0.1, 0.7, 1.0});
     const int64_t padding = random.chance(0.5) ? random.between(0, shape.keys) : 0;
-    options.mask = keep(harness_.tensor(DType::boolean, broadcastable(per_score)).fill([&](const Dims& at) {
-      return (at.size() == 0 || at[at.size() - 1] >= padding) && random.chance(density);
-    }));
+    options.mask =
+        keep(harness_.tensor(DType::boolean, broadcastable(per_score)).fill([&](const Dims& at) {
+          return (at.size() == 0 || at[at.size() - 1] >= padding) && random.chance(density);
+        }));
   }
-  options.causal = random.pick({Causal::none, Causal::none, Causal::bottom_right, Causal::top_left});
+  options.causal =
+      random.pick({Causal::none, Causal::none, Causal::bottom_right, Causal::top_left});
   if (random.chance(0.25)) options.window.left = random.between(0, shape.keys);
   if (random.chance(0.25)) options.window.right = random.between(0, 40);
   if (random.chance(0.2)) options.softcap = random.pick({0.5, 5.0, 50.0});

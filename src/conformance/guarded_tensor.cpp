@@ -13,14 +13,16 @@ Dims strides_for(const Dims& sizes, Layout layout, Random& random) {
   Dims order;
   for (int axis = 0; axis < sizes.size(); ++axis) {
     order.push_back(axis);
-    if (has(Layout::permuted)) std::swap(order[axis], order[static_cast<int>(random.between(0, axis))]);
+    if (has(Layout::permuted))
+      std::swap(order[axis], order[static_cast<int>(random.between(0, axis))]);
   }
   Dims strides = sizes;
   int64_t stride = has(Layout::stepped) ? random.between(2, 3) : 1;
   for (int at = sizes.size() - 1; at >= 0; --at) {
     const auto axis = static_cast<int>(order[at]);
     strides[axis] = has(Layout::reversed) && random.chance(0.5) ? -stride : stride;
-    stride = stride * std::max<int64_t>(sizes[axis], 1) + (has(Layout::padded) ? random.between(1, 3) : 0);
+    stride = stride * std::max<int64_t>(sizes[axis], 1) +
+             (has(Layout::padded) ? random.between(1, 3) : 0);
   }
   return strides;
 }
@@ -40,7 +42,8 @@ GuardedTensor::GuardedTensor(DType dtype, const Dims& sizes, Layout layout, Rand
   const int64_t total = usable_bytes_ + 2 * page;
   void* mapping = mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
-  mapping_.reset(static_cast<std::byte*>(mapping), [total](std::byte* start) { munmap(start, total); });
+  mapping_.reset(static_cast<std::byte*>(mapping),
+                 [total](std::byte* start) { munmap(start, total); });
   usable_ = mapping_.get() + page;
   if (mprotect(usable_, usable_bytes_, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
   std::fill_n(usable_, usable_bytes_, std::byte{0xff});
@@ -54,7 +57,9 @@ const GuardedTensor& GuardedTensor::fill(const std::function<Number(const Dims&)
   return *this;
 }
 
-std::vector<std::byte> GuardedTensor::snapshot() const { return {usable_, usable_ + usable_bytes_}; }
+std::vector<std::byte> GuardedTensor::snapshot() const {
+  return {usable_, usable_ + usable_bytes_};
+}
 
 void GuardedTensor::restore(const std::vector<std::byte>& snapshot) const {
   std::ranges::copy(snapshot, usable_);

@@ -17,7 +17,8 @@ class ManyThreads final : public Executor {
 bool is_close(Number actual, Number expected, Tolerance tolerance) {
   if (std::isnan(expected)) return std::isnan(actual);
   if (std::isinf(expected)) return actual == expected;
-  return std::abs(actual - expected) <= tolerance.absolute + tolerance.relative * std::abs(expected);
+  return std::abs(actual - expected) <=
+         tolerance.absolute + tolerance.relative * std::abs(expected);
 }
 
 // Empty if all is well.

@@ -109,7 +109,9 @@ Dims axes_by_stride(const TensorView& view) {
   Dims axes;
   for (int axis = 0; axis < view.rank(); ++axis) {
     axes.push_back(axis);
-    const auto magnitude = [&](int at) { return std::abs(view.strides[static_cast<int>(axes[at])]); };
+    const auto magnitude = [&](int at) {
+      return std::abs(view.strides[static_cast<int>(axes[at])]);
+    };
     for (int at = axis; at > 0 && magnitude(at - 1) < magnitude(at); --at) {
       std::swap(axes[at - 1], axes[at]);
     }

@@ -8,9 +8,8 @@ namespace tilewright {
 namespace {
 
 bool kernel_exists(std::string_view name) {
-  return std::ranges::any_of(devices(), [name](Device device) {
-    return std::ranges::count(kernels(device), name) > 0;
-  });
+  return std::ranges::any_of(
+      devices(), [name](Device device) { return std::ranges::count(kernels(device), name) > 0; });
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ void merge_attention(std::span<const TensorView> outs, std::span<const TensorVie
     check.dtype(name, part, result.dtype);
     check.sizes(name, part, result.sizes);
     for (const TensorView* written : {&out, &lse}) {
-      problem.result_overlaps_input |= may_overlap(*written, part) && !same_elements(*written, part);
+      problem.result_overlaps_input |=
+          may_overlap(*written, part) && !same_elements(*written, part);
     }
   };
   for (const TensorView& part : outs) check_part("outs", part, out);

@@ -23,7 +23,8 @@ double write_softmax(std::vector<Term> terms, const TensorView& out, const Dims&
   std::vector<double> row(out.sizes[out.rank() - 1]);
   for (const Term& term : terms) {
     const double weight = std::exp(term.logit - largest) / total;
-    for (std::size_t i = 0; i < row.size(); ++i) row[i] += weight * (term.values ? term.values[i] : 0);
+    for (std::size_t i = 0; i < row.size(); ++i)
+      row[i] += weight * (term.values ? term.values[i] : 0);
   }
   for (int64_t i = 0; i < std::ssize(row); ++i) put(out, append(at, {i}), row[i]);
   return largest + std::log(total);

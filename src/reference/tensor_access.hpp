@@ -56,7 +56,7 @@ template <class Visitor>
 void for_each_element(const Dims& sizes, Visitor visit) {
   if (std::ranges::count(sizes, 0) > 0) return;
   Dims at = sizes;
-  for (int axis = 0; axis < at.size(); ++axis) at[axis] = 0;
+  std::ranges::fill(at, 0);
   while (true) {
     visit(at);
     int axis = at.size() - 1;

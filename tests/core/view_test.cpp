@@ -28,7 +28,8 @@ TEST(View, RefusesANinthDimension) {
 }
 
 TEST(Device, NamesRoundTrip) {
-  for (const char* name : {"cpu", "cuda:0", "vulkan:12"}) EXPECT_EQ(name_of(parse_device(name)), name);
+  for (const char* name : {"cpu", "cuda:0", "vulkan:12"})
+    EXPECT_EQ(name_of(parse_device(name)), name);
   for (const char* name : {"", "gpu", "cuda:", "cuda:-1", "cuda:1x"}) {
     EXPECT_TRUE(throws<ValueError>("expected cpu", [&] { parse_device(name); }));
   }

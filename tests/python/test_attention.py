@@ -35,8 +35,19 @@ def test_every_option_at_once():
     scores = torch.cat([scores, sinks.view(6, 1, 1).expand(2, 6, 20, 1)], -1)
 
     out, lse = tw.attention(
-        q, k, v, scale=0.3, bias=biases, mask=mask, causal=True, window=(9, None), softcap=5,
-        alibi_slopes=slopes, sinks=sinks, kv_lengths=[50, 31], return_lse=True,
+        q,
+        k,
+        v,
+        scale=0.3,
+        bias=biases,
+        mask=mask,
+        causal=True,
+        window=(9, None),
+        softcap=5,
+        alibi_slopes=slopes,
+        sinks=sinks,
+        kv_lengths=[50, 31],
+        return_lse=True,
     )
     assert_close(out, scores.softmax(-1)[..., :50] @ v.repeat_interleave(3, 1))
     assert_close(lse, scores.logsumexp(-1))

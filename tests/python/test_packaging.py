@@ -19,7 +19,11 @@ def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     ignored = shutil.ignore_patterns(".*", "build", "dist", "__pycache__", "*.so")
     shutil.copytree(ROOT, folder, ignore=ignored, dirs_exist_ok=True)
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+    for command in (
+        "init",
+        "add .",
+        "-c user.name=test -c user.email=test@localhost commit -m test",
+    ):
         subprocess.run(["git", *command.split()], cwd=folder, check=True, capture_output=True)
     return folder
 
@@ -36,7 +40,11 @@ def test_install(route, source, tmp_path):
 
     def run(program, *arguments):
         done = subprocess.run(
-            [scripts / program, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+            [scripts / program, *arguments],
+            cwd=tmp_path,
+            env=environment,
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout

@@ -49,7 +49,9 @@ def test_greedy_tokens_are_the_same(pretrained, prompts, cache, monkeypatch):
 def test_other_kinds_of_attention_match_eager(kind, options):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 50}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    config = transformers.AutoConfig.for_model(kind, initializer_range=0.3, **sizes, **heads, **options)
+    config = transformers.AutoConfig.for_model(
+        kind, initializer_range=0.3, **sizes, **heads, **options
+    )
     model = transformers.AutoModel.from_config(config, attn_implementation="tilewright").eval()
     ids, real = torch.randint(50, (2, 11)), torch.arange(11) < torch.tensor([[11], [7]])
     with torch.no_grad():

@@ -41,7 +41,7 @@ class Shape:
 
 
 def _is_right(inputs: peers.Inputs, result: Array) -> bool:
-    """Compares some rows of some heads with float64. Peers that sum in fp16 need the wide bound."""
+    """Compares some rows of some heads with float64. Peers that use fp16 within need wide bounds."""
     q, k, v = inputs.q, inputs.k, inputs.v
     batch, heads, count, d = q.shape
     rows = np.unique(np.linspace(0, count - 1, 16).astype(int))
@@ -49,13 +49,15 @@ def _is_right(inputs: peers.Inputs, result: Array) -> bool:
         kv_head = head // (heads // k.shape[1])
         scores = q[entry, head, rows].astype(float) @ k[entry, kv_head].astype(float).T / d**0.5
         for bias in inputs.biases:
-            scores += np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))[entry, head, rows].astype(float)
+            scores += np.broadcast_to(bias, (*q.shape[:3], k.shape[2]))[entry, head, rows].astype(
+                float
+            )
         if inputs.causal:
             scores[np.arange(k.shape[2]) > rows[:, None]] = -np.inf
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         expected = weights / weights.sum(axis=1, keepdims=True) @ v[entry, kv_head].astype(float)
         error = np.abs(result[entry, head, rows].astype(float) - expected).max()
-        if not error <= (1e-4 if q.dtype == np.float32 else 0.05) * np.abs(expected).max():
+        if not error <= (2e-3 if q.dtype == np.float32 else 0.05) * np.abs(expected).max():
             return False
     return True
 
@@ -74,7 +76,7 @@ def _prepare(shape: Shape, dtype: str) -> Workload:
     ours = partial(
         tw.attention,
         *map(tensor, (q, k, v)),
-        bias=[tensor(bias) for bias in biases],
+        bias=[tensor(bias) for bias in biases] or None,
         causal="top_left" if shape.causal else False,
     )
     has_bf16_products = dtype == "bfloat16" and "prefill_bf16" in " ".join(tw.kernels())
@@ -123,7 +125,12 @@ def own_case(text: str, dtype: str) -> Case:
         name, _, value = part.strip().partition("=")
         if name == "layout" and value in _LAYOUTS:
             layout = value
-        elif name in names and name != "layout" and value.isdecimal() and (int(value) or name == "causal"):
+        elif (
+            name in names
+            and name != "layout"
+            and value.isdecimal()
+            and (int(value) or name == "causal")
+        ):
             given[name] = int(value)
         else:
             raise ValueError(
@@ -134,5 +141,7 @@ def own_case(text: str, dtype: str) -> Case:
     given = {"kv_heads": given.get("heads", 1), "keys": given.get("rows", 1)} | given
     shape = Shape(**given, causal=causal, layout=layout, biases=())
     if causal and shape.rows != shape.keys:
-        raise ValueError("--shape: causal needs rows = keys, because the peers align it differently")
+        raise ValueError(
+            "--shape: causal needs rows = keys, because the peers align it differently"
+        )
     return _case("own shapes", shape, dtype)

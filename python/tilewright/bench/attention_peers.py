@@ -32,7 +32,9 @@ class Inputs:
         if len(self.biases) == 1:
             total[...] = self.biases[0]
             return total, lambda: None
-        first, second, out = (tensor(a.astype(total.dtype, copy=False)) for a in (*self.biases, total))
+        first, second, out = (
+            tensor(a.astype(total.dtype, copy=False)) for a in (*self.biases, total)
+        )
         if isinstance(out, np.ndarray):
             return total, lambda: np.add(first, second, out=out)
         import torch
@@ -91,8 +93,12 @@ def _onnxruntime(inputs: Inputs) -> Contender | None:
         # Its flash attention is behind this operator.
         batch, heads, rows, d = q.shape
         merged = np.ascontiguousarray(q.swapaxes(1, 2)).reshape(batch, rows, -1)
-        flash = run_node("MultiHeadAttention", [merged, k, v], domain="com.microsoft", num_heads=heads)
-        return flash and Contender(flash, lambda out: out.reshape(batch, rows, heads, d).swapaxes(1, 2))
+        flash = run_node(
+            "MultiHeadAttention", [merged, k, v], domain="com.microsoft", num_heads=heads
+        )
+        return flash and Contender(
+            flash, lambda out: out.reshape(batch, rows, heads, d).swapaxes(1, 2)
+        )
     if np.prod(inputs.scores_shape) > _LARGEST_SCORE_MATRIX:
         return None
     bias, add = inputs.summed_bias(q.dtype.name) if inputs.biases else (None, lambda: None)

@@ -95,5 +95,5 @@ def as_array(result: Any) -> Array:
     import torch
 
     if result.dtype == torch.bfloat16:
-        return np.asarray(result.view(torch.int16)).view(ml_dtypes.bfloat16)
+        return np.asarray(result.view(torch.int16)).view(numpy_dtype("bfloat16"))
     return np.asarray(result)

@@ -94,7 +94,9 @@ def run(arguments: argparse.Namespace) -> int:
             results.append(measure(case, rounds=3 if arguments.quick else 5))
             progress.advance(bar)
             for peer in results[-1].wrong_peers:
-                console.print(escape(f"{peer} is wrong on {case.name} {case.dtype} and is left out."))
+                console.print(
+                    escape(f"{peer} is wrong on {case.name} {case.dtype} and is left out.")
+                )
 
     for family, some in report.by_family(results):
         console.print(report.table(family, some))

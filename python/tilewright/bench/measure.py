@@ -69,7 +69,7 @@ def _wait_for_pools_to_sleep() -> None:
 
 
 def take_turn(call: Callable[[], object]) -> float:
-    """The median time of one call. A short call is first run untimed, to wake threads and caches."""
+    """The median time of one call. A short call first runs untimed, to warm everything up."""
     _wait_for_pools_to_sleep()
     start = time.perf_counter()
     call()

@@ -53,7 +53,9 @@ def _title(family: str, results: list[Result]) -> str:
 
 
 def table(family: str, results: list[Result]) -> Table:
-    shown = Table(title=_title(family, results), box=box.SIMPLE_HEAD, padding=0, title_justify="left")
+    shown = Table(
+        title=_title(family, results), box=box.SIMPLE_HEAD, padding=0, title_justify="left"
+    )
     for column in _COLUMNS:
         shown.add_column(column, justify="left" if column == "case" else "right", overflow="fold")
     for result in results:
@@ -71,7 +73,8 @@ def write_csv(path: Path, machine: str, results: list[Result]) -> None:
     rows = []
     for result in results:
         row = asdict(result) | {"wrong_peers": " ".join(result.wrong_peers), "machine": machine}
-        rows.append({f"{name} seconds": time for name, time in row.pop("seconds").items()} | row)
+        del row["seconds"]
+        rows.append({f"{name} seconds": time for name, time in result.seconds.items()} | row)
     columns = ["family", "case", "dtype", *(column for row in rows for column in row)]
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, list(dict.fromkeys(columns)))
@@ -92,7 +95,9 @@ def write_chart(path: Path, machine: str, results: list[Result]) -> None:
     from matplotlib.figure import Figure
 
     families = by_family(results)
-    figure = Figure(figsize=(9, 0.6 + 0.9 * len(families) + 0.17 * len(results)), layout="constrained")
+    figure = Figure(
+        figsize=(9, 0.6 + 0.9 * len(families) + 0.17 * len(results)), layout="constrained"
+    )
     figure.suptitle(machine, fontsize=8)
     panels = figure.subplots(
         len(families), squeeze=False, height_ratios=[len(some) + 1 for _, some in families]
@@ -100,7 +105,9 @@ def write_chart(path: Path, machine: str, results: list[Result]) -> None:
     for axes, (family, some) in zip(panels[:, 0], families, strict=True):
         speedups = [result.speedup or 0 for result in some]
         colours = ["#2a7ab0" if speedup >= 1 else "#c0392b" for speedup in speedups]
-        axes.bar_label(axes.barh(range(len(some)), speedups, color=colours), fmt=" %.2f", fontsize=7)
+        axes.bar_label(
+            axes.barh(range(len(some)), speedups, color=colours), fmt=" %.2f", fontsize=7
+        )
         axes.set_yticks(range(len(some)), [" ".join(_cells(r)[:2]) for r in some], fontsize=7)
         axes.set_ylim(len(some) - 0.4, -0.6)
         axes.axvline(1, color="black", linewidth=0.8)

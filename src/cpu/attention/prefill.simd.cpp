@@ -90,7 +90,8 @@ class Prefill {
   static constexpr int kDepth = Product::kDepth;
 
   std::span<const Query> queries_of(int64_t tile) const {
-    return {buffers_.queries + tile * kTileWidth, size_t(piece({0, count_}, kTileWidth, tile).size())};
+    return {buffers_.queries + tile * kTileWidth,
+            size_t(piece({0, count_}, kTileWidth, tile).size())};
   }
 
   Range keys_seen(std::span<const Query> queries) const {
@@ -106,8 +107,8 @@ class Prefill {
       int64_t offsets[kTileWidth];
       for (int64_t i = 0; i < count; ++i) offsets[i] = q.offset(queries[i]);
       // K's buffer is free until the first key block.
-      Product::load_words({q.data, offsets, count, problem_.d, q.column_stride, q.dtype}, buffers_.k,
-                          buffers_.k_stride);
+      Product::load_words({q.data, offsets, count, problem_.d, q.column_stride, q.dtype},
+                          buffers_.k, buffers_.k_stride);
       clear_rows(buffers_.k, buffers_.k_stride, {count, round_up(count, kLanes)});
       transpose_tile(buffers_.k, buffers_.k_stride, count, buffers_.depth,
                      buffers_.q + tile * buffers_.q_size, kTileWidth);
@@ -132,16 +133,19 @@ class Prefill {
       const ScoreRules rules(sequence_, queries, seen);
       if (rules.all_hidden()) continue;
       if (!std::exchange(loaded, true)) load_keys_and_values(keys);
-      visit_tile_width(std::ssize(queries), [&]<int Vectors>() {
-        attend_tile<Vectors>(tile, rules, seen, skipped);
-      });
+      visit_tile_width(std::ssize(queries),
+                       [&]<int Vectors>() { attend_tile<Vectors>(tile, rules, seen, skipped); });
     }
   }
 
   Rows rows_of(const Operand& operand, Range keys, int64_t columns, int64_t* offsets) const {
     sequence_.locate_keys(operand, keys, offsets);
-    return {operand.row({block_.kv_heads.begin, 0}), offsets,      keys.size(), columns,
-            operand.column_stride,                   operand.dtype};
+    return {operand.row({block_.kv_heads.begin, 0}),
+            offsets,
+            keys.size(),
+            columns,
+            operand.column_stride,
+            operand.dtype};
   }
 
   void load_keys_and_values(Range keys) {
@@ -157,7 +161,8 @@ class Prefill {
     if constexpr (kDepth == 2) {
       for (float* even = buffers_.v; even < buffers_.v + padding.end * stride; even += 2 * stride) {
         for (int64_t at = 0; at < problem_.dv; at += kLanes) {
-          store_bits(even + at, load_bits<U32>(even + at) >> 16 | load_bits<U32>(even + stride + at));
+          store_bits(even + at,
+                     load_bits<U32>(even + at) >> 16 | load_bits<U32>(even + stride + at));
         }
       }
     }
@@ -285,7 +290,8 @@ class Prefill {
       store(rescale + lane, factor);
       store(running.max + lane, new_max[i]);
       store(running.sum + lane, fma(load(running.sum + lane), factor, sum[i]));
-      store(running.rounded_sum + lane, fma(load(running.rounded_sum + lane), factor, rounded_sum[i]));
+      store(running.rounded_sum + lane,
+            fma(load(running.rounded_sum + lane), factor, rounded_sum[i]));
     }
   }
 

@@ -97,7 +97,8 @@ TW_INLINE void weigh_columns(const StripWork& work, int64_t column, QueryRows we
 
 // Takes the widest runs of columns whose sums fit in half of the registers, then narrower ones.
 template <class T, int Queries, int Vectors = std::min(8, kRegisters / 2 / Queries)>
-TW_INLINE void weigh_from(const StripWork& work, int64_t column, QueryRows weights, QueryRows sums) {
+TW_INLINE void weigh_from(const StripWork& work, int64_t column, QueryRows weights,
+                          QueryRows sums) {
   for (; column + Vectors * kLanes <= work.columns; column += Vectors * kLanes) {
     weigh_columns<T, Queries, Vectors>(work, column, weights, sums);
   }

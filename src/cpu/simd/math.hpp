@@ -28,8 +28,8 @@ TW_INLINE F32 exp_nonpositive(F32 x) {
 TW_INLINE F32 tanh(F32 x) {
   const F32 magnitude = abs(x);
   const F32 square = x * x;
-  const F32 series =
-      polynomial(square, -0.0057170447F, 0.0206505861F, -0.0537434965F, 0.133314908F, -0.333332837F);
+  const F32 series = polynomial(square, -0.0057170447F, 0.0206505861F, -0.0537434965F, 0.133314908F,
+                                -0.333332837F);
   const F32 near_zero = fma(series * square, magnitude, magnitude);
   const F32 decay = exp_nonpositive(magnitude * -2.0F);
   return copy_sign(magnitude < 0.625F ? near_zero : 1.0F - (decay + decay) / (1.0F + decay), x);

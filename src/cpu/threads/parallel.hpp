@@ -36,7 +36,8 @@ void run_tasks(const Context& context, int workers, int64_t count, const Body& b
   const auto work = [](void* data, int worker) {
     const DefaultFloatMode mode;
     Job& shared = *static_cast<Job*>(data);
-    for (int64_t task = worker; task < shared.count; task = shared.next++) shared.body(task, worker);
+    for (int64_t task = worker; task < shared.count; task = shared.next++)
+      shared.body(task, worker);
   };
   context.executor().parallel_for(workers, work, &job);
 }

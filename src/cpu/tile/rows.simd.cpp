@@ -146,7 +146,8 @@ void transpose_tile(const float* source, int64_t source_stride, int64_t rows, in
     for (int64_t column = 0; column < columns; column += kLanes) {
       F32 square[kLanes];
       TW_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = load(source + (row + i) * source_stride + column);
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = load(source + (row + i) * source_stride + column);
       transpose(square);
       TW_UNROLL
       for (int i = 0; i < kLanes; ++i) {
