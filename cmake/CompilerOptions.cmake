@@ -13,7 +13,7 @@ function(tilewright_configure target)
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   # Contraction would let the compiler round a loop's body and its tail differently.
   target_compile_options(${target} PRIVATE
-    -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi
+    -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing -Wall -Wextra -Wno-psabi
     # GCC 12 raises these inside its own AVX-512 intrinsics.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
     $<$<BOOL:${TILEWRIGHT_WERROR}>:-Werror>)

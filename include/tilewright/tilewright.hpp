@@ -2,6 +2,8 @@
 
 #include "tilewright/attention.hpp"
 #include "tilewright/context.hpp"
+#include "tilewright/copy.hpp"
+#include "tilewright/elementwise.hpp"
 #include "tilewright/dtype.hpp"
 #include "tilewright/error.hpp"
 #include "tilewright/system.hpp"

@@ -63,6 +63,30 @@ std::optional<TensorView> Call::optional_input(std::string_view name, nb::handle
   return object.is_none() ? std::nullopt : std::optional(input(name, object));
 }
 
+std::optional<Scalar> to_scalar(std::string_view op, nb::handle object) {
+  if (PyBool_Check(object.ptr())) return object.is(Py_True);
+  if (PyLong_Check(object.ptr())) {
+    int overflow = 0;
+    const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+    if (overflow != 0) fail<ValueError>(op, "an integer must fit in int64, got a larger one");
+    return value;
+  }
+  if (PyFloat_CheckExact(object.ptr())) return PyFloat_AS_DOUBLE(object.ptr());
+  if (numpy::is_scalar(object)) return to_scalar(op, object.attr("item")());
+  return std::nullopt;
+}
+
+Operand Call::operand(std::string_view name, nb::handle object) {
+  if (const auto number = to_scalar(op_, object)) return *number;
+  return input(name, object);
+}
+
+Scalar Call::scalar(std::string_view name, nb::handle object) const {
+  const auto number = to_scalar(op_, object);
+  if (!number) fail<TypeError>(name, " must be a plain number, got ", nb::inst_name(object).c_str());
+  return *number;
+}
+
 Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides) {
   if (!out.is_none()) return {view_of("out", out, true), nb::borrow(out), false};
   Arguments(op_).shape("the result", sizes);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "frameworks.hpp"
+#include "tilewright/scalar.hpp"
 
 namespace tilewright::python {
 
@@ -16,6 +17,9 @@ Context& context();
 
 // Caps the threads of every context; see tilewright.set_num_threads.
 void limit_threads(int count);
+
+// Empty unless the object is a Python or NumPy number.
+std::optional<Scalar> to_scalar(std::string_view op, nb::handle object);
 
 // A tensor that an op writes, and the Python object that holds it.
 struct Result {
@@ -32,6 +36,8 @@ class Call {
   // The first input decides the kind of fresh results.
   TensorView input(std::string_view name, nb::handle object);
   std::optional<TensorView> optional_input(std::string_view name, nb::handle object);
+  Operand operand(std::string_view name, nb::handle object);
+  Scalar scalar(std::string_view name, nb::handle object) const;
 
   // `out` itself unless it is None, and otherwise a fresh tensor: row-major, or with these strides.
   Result output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides = nullptr);

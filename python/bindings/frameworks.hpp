@@ -35,6 +35,7 @@ struct Name {
 namespace numpy {
 void initialise();
 bool is_array(nb::handle object);
+bool is_scalar(nb::handle object);
 TensorView view(Name name, nb::handle array);
 nb::object empty(const Dims& sizes, const Dims& strides, DType dtype);
 }  // namespace numpy

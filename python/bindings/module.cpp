@@ -4,6 +4,7 @@
 namespace tilewright::python {
 
 void bind_attention(nb::module_& module);
+void bind_elementwise(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 namespace {
@@ -25,6 +26,11 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 void bind_system(nb::module_& module) {
   module.def("version", version);
   module.def("cpu_targets", cpu_targets);
+  module.def("dtype_codes", [] {
+    nb::dict codes;
+    for (const DType dtype : kDTypes) codes[nb::cast(name_of(dtype))] = static_cast<int>(dtype);
+    return codes;
+  });
   module.def("devices", [] {
     nb::list names;
     for (const Device device : devices()) names.append(name_of(device));
@@ -50,5 +56,6 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_error);
   bind_system(module);
   bind_attention(module);
+  bind_elementwise(module);
   bind_tools(module);
 }

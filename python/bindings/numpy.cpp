@@ -45,6 +45,11 @@ void initialise() {
 
 bool is_array(nb::handle object) { return PyArray_Check(object.ptr()); }
 
+// A long double is left out: it does not turn into a Python number.
+bool is_scalar(nb::handle object) {
+  return PyArray_IsScalar(object.ptr(), Generic) && !PyArray_IsScalar(object.ptr(), LongDouble) && !PyArray_IsScalar(object.ptr(), CLongDouble);
+}
+
 TensorView view(Name name, nb::handle object) {
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const auto dtype = decode(array);

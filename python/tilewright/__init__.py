@@ -5,6 +5,9 @@ Inputs are taken without a copy, and a result is of the first input's kind.
 
 from tilewright import _native
 from tilewright._attention import attention, merge_attention
+from tilewright._copy import cast, copy, scale
+from tilewright._elementwise import abs, add, clamp, div, eq, exp, ge, gelu, gt, le, log, lt, maximum, minimum, mul, ne, neg, pow, relu, rsqrt, sigmoid, silu, sqrt, sub, tanh, where
+from tilewright._fuse import fuse
 from tilewright._system import (
     devices,
     force_kernel,
@@ -17,7 +20,7 @@ from tilewright._system import (
 __version__: str = _native.version()
 
 __all__ = [
-    "attention",
+    "attention","abs","add","clamp","div","eq","exp","ge","gelu","gt","le","log","lt","maximum","minimum","mul","ne","neg","pow","relu","rsqrt","sigmoid","silu","sqrt","sub","tanh","where","cast","copy","scale","fuse",
     "devices",
     "force_kernel",
     "get_num_threads",

@@ -3,6 +3,13 @@
 import operator
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
+from tilewright import _native
+
+_DTYPE_CODES = _native.dtype_codes()
+_DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
 
 class Tensor(Protocol):
     """A NumPy array, a PyTorch tensor or any other DLPack object."""
@@ -25,3 +32,12 @@ def real(op: str, name: str, value: Any) -> float:
     if not hasattr(value, "__float__") or getattr(value, "requires_grad", False):
         raise TypeError(f"{op}: {name} must be a plain number, got {value!r}")
     return float(value)
+
+
+def dtype_code(op: str, dtype: Any) -> int:
+    """The native number of a dtype that is NumPy's, PyTorch's or a name."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    try:
+        return _DTYPE_CODES[_DTYPE_ALIASES.get(name, name)]
+    except KeyError:
+        raise TypeError(f"{op}: dtype must be one of {', '.join(_DTYPE_CODES)}, got {dtype!r}") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 import tilewright as tw
 from tilewright import _native
 
-_BENCH_FAMILIES = ("prefill", "decode")
+_BENCH_FAMILIES = ("prefill", "decode", "broadcast", "fuse", "copy")
 
 
 def _info(_: argparse.Namespace) -> int:

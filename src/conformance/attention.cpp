@@ -31,7 +31,7 @@ void check_random_options(Harness& harness) {
       const Dims& sizes = cache->view().sizes;
       const int rank = sizes.size();
       *cache = harness.uniform(dtype == DType::f32 ? random.pick({DType::f16, DType::bf16}) : dtype,
-                               append(test.broadcastable(shape.batch),
+                               append(harness.broadcastable(shape.batch),
                                       {sizes[rank - 3], sizes[rank - 2], sizes[rank - 1]}),
                                -1, 1);
     }

@@ -19,23 +19,13 @@ AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DTyp
                         layout)),
       harness_(harness) {}
 
-Dims AttentionCase::broadcastable(const Dims& sizes) {
-  Random& random = harness_.random();
-  const int64_t dropped = random.chance(0.3) ? random.between(0, sizes.size()) : 0;
-  Dims result(sizes.begin() + dropped, sizes.end());
-  for (int64_t& size : result) {
- if (random.chance(0.3)) size = 1;
-  }
-  return result;
-}
-
 void AttentionCase::add_random_options() {
   Random& random = harness_.random();
   const Dims per_head = append(shape.batch, {shape.heads});
   const Dims per_score = append(per_head, {shape.rows, shape.keys});
   const auto floats = [&](const Dims& sizes, double low, double high) {
     const DType dtype = random.pick({DType::f32, DType::f16, DType::bf16, DType::f64});
-    return keep(harness_.uniform(dtype, broadcastable(sizes), low, high));
+    return keep(harness_.uniform(dtype, harness_.broadcastable(sizes), low, high));
   };
   if (random.chance(0.3)) options.scale = random.uniform(-1, 1) / std::sqrt(shape.d);
   for (auto& bias : options.biases) {
@@ -46,7 +36,7 @@ void AttentionCase::add_random_options() {
     const double density = random.pick({0.1, 0.7, 1.0});
     const int64_t padding = random.chance(0.5) ? random.between(0, shape.keys) : 0;
     options.mask =
-        keep(harness_.tensor(DType::boolean, broadcastable(per_score)).fill([&](const Dims& at) {
+        keep(harness_.tensor(DType::boolean, harness_.broadcastable(per_score)).fill([&](const Dims& at) {
           return (at.size() == 0 || at[at.size() - 1] >= padding) && random.chance(density);
         }));
   }
@@ -75,10 +65,7 @@ void AttentionCase::set_lengths(const GuardedTensor& lengths) {
 }
 
 std::string AttentionCase::describe(std::string_view name) const {
-  std::string text(name);
-  for (const TensorView& view : {q.view(), k.view(), v.view()}) {
-    text += concat(" ", view.dtype, view.sizes, "/", view.strides);
-  }
+  std::string text = concat(name, conformance::describe(std::array{q.view(), k.view(), v.view()}));
   const auto note = [&](bool is_set, std::string_view option) { text += is_set ? option : ""; };
   note(options.biases[0] || options.biases[1], " bias");
   note(options.mask.has_value(), " mask");

@@ -19,9 +19,6 @@ class AttentionCase {
   // Keeps a tensor alive for as long as the case.
   TensorView keep(const GuardedTensor& tensor) { return kept_.emplace_back(tensor); }
 
-  // Some axes replaced by 1, and perhaps some leading ones dropped.
-  Dims broadcastable(const Dims& sizes);
-
   void add_random_options();
 
   // Sets kv_lengths, and fills the slots past them with NaN.

@@ -6,6 +6,8 @@
 namespace tilewright::conformance {
 
 void check_attention(Harness& harness);
+void check_elementwise(Harness& harness);
+void check_copy(Harness& harness);
 
 namespace {
 
@@ -14,7 +16,7 @@ struct Family {
   void (*check)(Harness&);
 };
 
-constexpr std::array kFamilies{Family{"attention", check_attention}};
+constexpr std::array kFamilies{Family{"attention", check_attention}, Family{"elementwise", check_elementwise}, Family{"copy", check_copy}};
 
 }  // namespace
 

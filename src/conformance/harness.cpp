@@ -68,6 +68,12 @@ std::string run_kernel(const std::string& kernel, const std::vector<Expectation>
 
 }  // namespace
 
+std::string describe(std::span<const TensorView> views) {
+  std::string text;
+  for (const TensorView& view : views) text += concat(" ", view.dtype, view.sizes, "/", view.strides);
+  return text;
+}
+
 double rounding_error(DType dtype) {
   constexpr std::array kErrors{0x1p-53, 0x1p-24, 0x1p-11, 0x1p-8};
   return is_floating(dtype) ? kErrors[static_cast<int>(dtype)] : 0;
@@ -83,6 +89,39 @@ GuardedTensor Harness::tensor(DType dtype, const Dims& sizes, std::optional<Layo
 GuardedTensor Harness::uniform(DType dtype, const Dims& sizes, double low, double high,
                                std::optional<Layout> layout) {
   return tensor(dtype, sizes, layout).fill([&](const Dims&) { return random_.uniform(low, high); });
+}
+
+GuardedTensor Harness::varied(DType dtype, const Dims& sizes) {
+  const int bits = 8 * static_cast<int>(size_of(dtype));
+  return tensor(dtype, sizes).fill([&](const Dims&) -> Number {
+    if (dtype == DType::boolean) return random_.chance(0.5);
+    const double kind = random_.uniform(0, 1);
+    if (kind < 0.5) return random_.uniform(-1, 1) * random_.pick({1, 6, 100});
+    if (kind < 0.9) {
+      // Integers near a power of two, or plain random bits.
+      const std::uint64_t pattern = kind < 0.6 ? (std::uint64_t{257} << random_.between(0, bits - 1)) + random_.between(-1, 1) : random_.bits();
+      return read_number<Number>(&pattern, dtype);
+    }
+    return random_.pick<double>({0, -0.0, 1, -1, 2, -3, 0.5, 1e308, 5e-324, 1e-45, 0x1p31, -0x1p31, kInfinity, -kInfinity, NAN});
+  });
+}
+
+Dims Harness::shape(int64_t most) {
+  Dims sizes;
+  for (int64_t axes = random_.pick({0, 1, 2, 2, 3, 3, 4, 5, 8}); axes > 0; --axes) {
+    const int64_t limit = axes > 3 ? 3 : random_.pick({4, 20, 150, 3000});
+    sizes.push_back(random_.between(1, std::min(limit, most / element_count(sizes))));
+  }
+  return sizes;
+}
+
+Dims Harness::broadcastable(const Dims& sizes) {
+  const int64_t dropped = random_.chance(0.3) ? random_.between(0, sizes.size()) : 0;
+  Dims result(sizes.begin() + dropped, sizes.end());
+  for (int64_t& size : result) {
+    if (random_.chance(0.3)) size = 1;
+  }
+  return result;
 }
 
 void Harness::check(std::string_view op, const std::string& description,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "conformance/conformance.hpp"
 #include "conformance/guarded_tensor.hpp"
@@ -14,6 +15,12 @@ struct Tolerance {
   double absolute = 0;
   double relative = 0;
 };
+
+inline constexpr std::array kAllDTypes{DType::f64, DType::f32, DType::f16, DType::bf16, DType::i64,
+DType::i32, DType::i16, DType::i8, DType::u8, DType::boolean};
+
+// The dtypes, sizes and strides, for a failure's message.
+std::string describe(std::span<const TensorView> views);
 
 // The largest relative error of rounding to a dtype; 0 for integers.
 double rounding_error(DType dtype);
@@ -38,6 +45,15 @@ class Harness {
   GuardedTensor tensor(DType dtype, const Dims& sizes, std::optional<Layout> layout = {});
   GuardedTensor uniform(DType dtype, const Dims& sizes, double low, double high,
                         std::optional<Layout> layout = {});
+
+  // Ordinary values, values of every magnitude, and the dtype's edge cases.
+  GuardedTensor varied(DType dtype, const Dims& sizes);
+
+  // Of any rank, with 1 to `most` elements.
+  Dims shape(int64_t most);
+
+  // Some axes replaced by 1, and perhaps some leading ones dropped.
+  Dims broadcastable(const Dims& sizes);
 
   // Runs `call` on every kernel of the op that accepts it. Each must give the expected values,
   // write nothing else, and give the same bits with another number of threads.

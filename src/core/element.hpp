@@ -49,6 +49,15 @@ decltype(auto) visit_dtype(DType dtype, Visitor&& visit) {
   }
 }
 
+// The same with an unsigned integer of 1, 2, 4 or 8 bytes, for code that only moves elements.
+template <class Visitor>
+decltype(auto) visit_size(std::int64_t bytes, Visitor&& visit) {
+  if (bytes == 1) return visit.template operator()<std::uint8_t>();
+  if (bytes == 2) return visit.template operator()<std::uint16_t>();
+  if (bytes == 4) return visit.template operator()<std::uint32_t>();
+  return visit.template operator()<std::uint64_t>();
+}
+
 template <class T>
 T read_as(const void* address) {
   T value;

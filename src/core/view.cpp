@@ -7,6 +7,30 @@
 
 namespace tilewright {
 
+namespace {
+
+// Whether two views take turns in memory, as different columns of one matrix do. b's lowest byte
+// is `distance` after a's.
+bool are_interleaved(const TensorView& a, const TensorView& b, int64_t distance) {
+  // How wide a view is once addresses are taken modulo the period.
+  const auto width_of = [](const TensorView& view, int64_t period) {
+    int64_t width = size_of(view.dtype);
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      const int64_t stride = std::abs(view.strides[axis]) * size_of(view.dtype);
+      if (stride % period != 0) width += (view.sizes[axis] - 1) * stride;
+    }
+    return width;
+  };
+  return std::ranges::any_of(a.strides, [&](int64_t stride) {
+    const int64_t period = std::abs(stride) * size_of(a.dtype);
+    if (period == 0) return false;
+    const int64_t shift = (distance % period + period) % period;
+    return width_of(a, period) <= shift && shift + width_of(b, period) <= period;
+  });
+}
+
+}  // namespace
+
 Dims contiguous_strides(const Dims& sizes) {
   Dims strides = sizes;
   int64_t stride = 1;
@@ -140,7 +164,9 @@ bool may_overlap(const TensorView& a, const TensorView& b) {
     return Range{base + (view.offset + extent.begin) * size_of(view.dtype),
                  base + (view.offset + extent.end) * size_of(view.dtype)};
   };
-  return !intersect(bytes_of(a), bytes_of(b)).empty();
+  const Range first = bytes_of(a);
+  const Range second = bytes_of(b);
+  return !intersect(first, second).empty() && !are_interleaved(a, b, second.begin - first.begin);
 }
 
 bool may_overlap_itself(const TensorView& view) {

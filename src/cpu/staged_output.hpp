@@ -1,7 +1,8 @@
 #pragma once
 
-#include "core/view.hpp"
+#include "core/loop_nest.hpp"
 #include "core/workspace.hpp"
+#include "tilewright/copy.hpp"
 
 namespace tilewright::cpu {
 
@@ -9,22 +10,18 @@ namespace tilewright::cpu {
 class StagedOutput {
  public:
   StagedOutput(const TensorView& output, Context& context)
-      : output_(output),
+      : output_(output), context_(context),
         scratch_(context, element_count(output.sizes) * size_of(output.dtype)),
-        view_(tilewright::view(scratch_.data(), output.dtype, output.sizes)) {}
+        view_(tilewright::view(scratch_.data(), output.dtype, output.sizes, strides_like(output.sizes, std::array{&output}))) {}
 
   const TensorView& view() const { return view_; }
 
   // Copies the temporary to the output.
-  void commit() const {
-    const int64_t size = size_of(view_.dtype);
-    for (int64_t i = 0; i < element_count(view_.sizes); ++i) {
-      std::copy_n(scratch_.data() + i * size, size, address_of(output_, unravel(i, view_.sizes)));
-    }
-  }
+  void commit() const { copy(view_, output_, context_); }
 
  private:
   const TensorView& output_;
+  Context& context_;
   Scratch scratch_;
   TensorView view_;
 };

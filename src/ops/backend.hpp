@@ -6,16 +6,22 @@ namespace tilewright {
 
 struct AttentionProblem;
 struct MergeProblem;
+struct ElementwiseProblem;
+struct CopyProblem;
 
 // All that one kind of device can run.
 struct Backend {
   KernelTable<AttentionProblem> attention{"attention"};
   KernelTable<MergeProblem> merge_attention{"merge_attention"};
+  KernelTable<ElementwiseProblem> elementwise{"elementwise"};
+  KernelTable<CopyProblem> copy{"copy"};
 
   std::vector<std::string> kernel_names() const {
     std::vector<std::string> names;
     attention.list(names);
     merge_attention.list(names);
+elementwise.list(names);
+copy.list(names);
     return names;
   }
 };

@@ -2,6 +2,9 @@
 // on the host. Results may have any dtype.
 #pragma once
 
+#include <functional>
+
+#include "reference/tensor_access.hpp"
 #include "tilewright/tilewright.hpp"
 
 namespace tilewright::reference {
@@ -12,5 +15,12 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v, co
 
 void merge_attention(std::span<const TensorView> outs, std::span<const TensorView> lses,
                      const TensorView& out, const TensorView& lse);
+
+// One op on one element. Integer arithmetic wraps at 64 bits.
+Number compute(Op op, bool is_integer, Number a, Number b, Number c);
+
+// out = formula(inputs) for each element. The formula gets at least three values, padded with zeros.
+using Formula = std::function<Number(std::span<const Number>)>;
+void map(const Formula& formula, std::span<const TensorView> inputs, const TensorView& out);
 
 }  // namespace tilewright::reference

@@ -18,6 +18,8 @@ TEST(View, FindsOverlap) {
   const TensorView whole = view(data.data(), {3, 4});
   EXPECT_FALSE(may_overlap(slice(whole, 0, 0, 1), slice(whole, 0, 1, 2)));
   EXPECT_TRUE(may_overlap(slice(whole, 0, 0, 2), slice(whole, 0, 2, 2, -1)));
+  EXPECT_FALSE(may_overlap(slice(whole, 1, 0, 2), slice(whole, 1, 2, 2)));
+  EXPECT_TRUE(may_overlap(slice(whole, 1, 0, 3), slice(whole, 1, 2, 2)));
   EXPECT_FALSE(may_overlap_itself(transpose(slice(whole, 1, 3, 2, -2), 0, 1)));
   EXPECT_TRUE(may_overlap_itself(broadcast_to(whole, {2, 3, 4})));
   EXPECT_TRUE(may_overlap_itself(view(data.data(), DType::f32, {3, 4}, {3, 1})));

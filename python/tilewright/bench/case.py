@@ -1,8 +1,8 @@
 """What a benchmark case is, and the data that cases share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Ceiling = Literal["FMA", "bf16 FMA", "read", "copy"]
 
+_LARGE_RESULT = 16 << 20
 OURS = "tilewright"
 FLOATS = ("float16", "bfloat16", "float32")
 PEER_MODULES = {"PyTorch": "torch", "ggml": "ggml", "ONNX Runtime": "onnxruntime"}
@@ -45,6 +46,36 @@ class Case:
     dtype: str
     prepare: Callable[[], Workload] = field(repr=False)
     quick: bool = False
+
+
+def memory_cases(
+    family: str, name: str, dtype: str, prepare: Callable[[bool], Workload], result_bytes: int, quick: bool = False
+) -> Iterator[Case]:
+    """The case into a ready output and, if the result is large, into a fresh one."""
+    yield Case(family, name, dtype, partial(prepare, False), quick)
+    if result_bytes >= _LARGE_RESULT:
+        yield Case(family, f"{name} fresh", dtype, partial(prepare, True))
+
+
+def is_close(expected: Array, tolerance: float = 0) -> Callable[[Array], bool]:
+    """Compares about a million evenly spread elements."""
+    sample = slice(None, None, max(expected.size >> 20, 1) | 1)
+    wanted = expected.flat[sample].astype(np.float64)
+    shape, dtype = expected.shape, expected.dtype
+    return lambda result: (result.shape, result.dtype) == (shape, dtype) and np.allclose(
+        result.flat[sample].astype(np.float64), wanted, tolerance, tolerance
+    )
+
+
+def onnx_peer(nodes: Sequence[tuple[str, str, dict[str, Any]]], inputs: Sequence[Array], out: Array | None) -> Contender | None:
+    """Each node is (op, "input input ... output", attributes), as `onnx_model.run_nodes` names them."""
+    from onnx.helper import make_node
+
+    from tilewright.bench.onnx_model import run_nodes
+
+    made = [make_node(op, ends.split()[:-1], ends.split()[-1:], **more) for op, ends, more in nodes]
+    call = run_nodes(made, inputs, out)
+    return call and Contender(call)
 
 
 @cache

@@ -13,13 +13,16 @@ from rich.progress import Progress
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.bench import attention, report
+from tilewright.bench import attention, copy, elementwise, report
 from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
 from tilewright.bench.measure import measure
 
 FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "prefill": attention.prefill_cases,
     "decode": attention.decode_cases,
+    "broadcast": elementwise.broadcast_cases,
+    "fuse": elementwise.fuse_cases,
+    "copy": copy.cases,
 }
 
 

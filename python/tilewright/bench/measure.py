@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from tilewright import _native
-from tilewright.bench.case import OURS, Array, Case, Ceiling, as_array, empty, is_installed
+from tilewright.bench.case import OURS, Array, Case, Ceiling, Contender, Workload, as_array, empty, is_installed
 
 _TURN_SECONDS = 0.03
 _HOPELESS = 3  # A peer this many times slower than the fastest runs only one round.
@@ -83,15 +83,20 @@ def take_turn(call: Callable[[], object]) -> float:
     return median(times)
 
 
+def _passes(workload: Workload, contender: Contender) -> bool:
+    result = as_array(contender.read(contender.call()))
+    is_right = workload.is_right(result)
+    # Contenders may share an output, and the next must not pass on this one's work.
+    if result.flags.writeable:
+        result[...] = 0
+    return is_right
+
+
 def measure(case: Case, rounds: int) -> Result:
     workload = case.prepare()
     made = {peer: make() for peer, make in workload.peers.items() if is_installed(peer)}
     contenders = {OURS: workload.ours} | {peer: made for peer, made in made.items() if made}
-    wrong = [
-        name
-        for name, contender in contenders.items()
-        if not workload.is_right(as_array(contender.read(contender.call())))
-    ]
+    wrong = [name for name, contender in contenders.items() if not _passes(workload, contender)]
     if OURS in wrong:
         raise RuntimeError(f"tilewright's result is wrong for {case}")
 

@@ -99,7 +99,7 @@ void ScoreRules::apply_with_keys_in_lanes(float* scores) const {
       const float slope = sequence_.alibi_slopes.number(query);
       const auto position = static_cast<float>(sequence_.position(query.row) - keys_.begin);
       change_row(scores, count,
-                 [&](int64_t key, F32 s) { return s - slope * abs(position - key_numbers(key)); });
+                 [&](int64_t key, F32 s) { return s - slope * magnitude_of(position - key_numbers(key)); });
     }
     if (mask_ != Visible::all) {
       load_rows(rows_of(sequence_.mask, {&query, 1}, &offset), row, 0);
@@ -180,7 +180,7 @@ bool ScoreRules::apply_with_queries_in_lanes(float* scores) const {
       const F32 position =
           per_query(first, [&](Query q) { return sequence_.position(q.row) - keys_.begin; });
       change_keys(vector, count, [&](int64_t key, F32 s) {
-        return s - slope * abs(position - static_cast<float>(key));
+        return s - slope * magnitude_of(position - static_cast<float>(key));
       });
     });
     changed = true;

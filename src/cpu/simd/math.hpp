@@ -1,38 +1,205 @@
-// Elementary functions on float32 lanes. The polynomials are minimax fits.
+// Elementary functions on float32 or float64 lanes, over their whole range. docs/elementwise.md
+// lists the error bounds. The float32 polynomials are minimax fits; float64 uses Taylor series.
 #pragma once
 
-#include "cpu/simd/simd.hpp"
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "cpu/simd/shuffle.hpp"
 
 TW_TARGET_BEGIN
 
-inline constexpr float kLog2E = 1.44269504F;
+
+
+template <class V>
+inline constexpr bool kIsF32 = std::is_same_v<V, F32>;
+
+// The constants of a floating-point vector type.
+template <class V>
+struct Format {
+  using T = LaneOf<V>;
+  using Bits = std::conditional_t<kIsF32<V>, U32, Vector<std::uint64_t>>;
+  static constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+  static constexpr T kBias = std::numeric_limits<T>::max_exponent - 1;
+  static constexpr T kInfinite = std::numeric_limits<T>::infinity();
+  static constexpr T kNotANumber = std::numeric_limits<T>::quiet_NaN();
+  static constexpr T kWhole = kIsF32<V> ? 0x1p23 : 0x1p52;  // From here on, all values are whole.
+  // ln 2, in two parts of which the first is exact when multiplied by an exponent.
+  static constexpr T kLn2High = kIsF32<V> ? 0x1.62e4p-1 : 0x1.62e42feep-1;
+  static constexpr T kLn2Low = kIsF32<V> ? 0x1.7f7d1cp-20 : 0x1.a39ef35793c76p-33;
+};
+
+template <class V>
+TW_INLINE V constant(double value) {
+  return static_cast<LaneOf<V>>(value) - V{};
+}
 
 // Horner's rule, the highest power first.
-template <class... Coefficients>
-TW_INLINE F32 polynomial(F32 x, float leading, Coefficients... rest) {
-  F32 sum = splat(leading);
-  ((sum = fma(sum, x, splat(rest))), ...);
+template <class V, class... Coefficients>
+TW_INLINE V polynomial(V x, double leading, Coefficients... rest) {
+  V sum = constant<V>(leading);
+  ((sum = fma(sum, x, constant<V>(rest))), ...);
   return sum;
+}
+
+template <class V>
+TW_INLINE V magnitude_of(V x) {
+  using Bits = typename Format<V>::Bits;
+  return bit_cast<V>(bit_cast<Bits>(x) & ~bit_cast<Bits>(-V{}));
+}
+
+template <class V>
+TW_INLINE V with_sign_of(V magnitude, V sign) {
+  using Bits = typename Format<V>::Bits;
+  return bit_cast<V>(bit_cast<Bits>(magnitude_of(magnitude)) | (bit_cast<Bits>(sign) & bit_cast<Bits>(-V{})));
+}
+
+// For magnitudes well below kWhole.
+template <class V>
+TW_INLINE V nearest_whole(V x) {
+  constexpr auto kShift = 3 * Format<V>::kWhole / 2;
+  return (x + kShift) - kShift;
+}
+
+// For a whole exponent of a normal number.
+template <class V>
+TW_INLINE V power_of_two(V exponent) {
+  using F = Format<V>;
+  return bit_cast<V>(bit_cast<typename F::Bits>(exponent + (F::kWhole + F::kBias)) << F::kMantissa);
+}
+
+// e^x = 2^exponent · (1 + excess).
+template <class V>
+TW_INLINE V split_exp(V x, V& exponent) {
+  exponent = nearest_whole(x * constant<V>(1.4426950408889634));
+  V rest = fma(exponent, constant<V>(-Format<V>::kLn2High), x);
+  rest = fma(exponent, constant<V>(-Format<V>::kLn2Low), rest);
+  V series;
+  if constexpr (kIsF32<V>) {
+    series = polynomial(rest, 0.00138146023, 0.00836871564, 0.041668389, 0.166665211, 0.49999994);
+  } else {
+    series = polynomial(rest, 1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800,
+                        1.0 / 362880, 1.0 / 40320, 1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24,
+                        1.0 / 6, 0.5);
+  }
+  return fma(series, rest * rest, rest);
+}
+
+template <class V>
+TW_INLINE V exp(V x) {
+  const V limit = constant<V>(kIsF32<V> ? 110 : 750);
+  V exponent;
+  const V excess = split_exp(min(limit, max(-limit, x)), exponent);
+  // Two factors reach the subnormals and infinity.
+  const V half = nearest_whole(exponent * constant<V>(0.5));
+  return (excess + 1) * power_of_two(half) * power_of_two(exponent - half);
 }
 
 // e^x for x ≤ 0, as softmax needs it: exactly 1 at 0, and 0 rather than a subnormal, which is slow
 // to multiply on many CPUs. The absolute error is under 2e-7.
 TW_INLINE F32 exp_nonpositive(F32 x) {
-  const F32 exponent = x * kLog2E;
+  const F32 exponent = x * 1.44269504F;
   const F32 whole = round(exponent);
   const F32 fraction = polynomial(exponent - whole, 0.00132647273F, 0.00967151299F, 0.0555073358F,
                                   0.240222424F, 0.693147004F, 1.0F);
   return exponent < -126.0F ? F32{} : scale_by_power_of_two(fraction, whole);
 }
 
-TW_INLINE F32 tanh(F32 x) {
-  const F32 magnitude = abs(x);
-  const F32 square = x * x;
-  const F32 series = polynomial(square, -0.0057170447F, 0.0206505861F, -0.0537434965F, 0.133314908F,
-                                -0.333332837F);
-  const F32 near_zero = fma(series * square, magnitude, magnitude);
-  const F32 decay = exp_nonpositive(magnitude * -2.0F);
-  return copy_sign(magnitude < 0.625F ? near_zero : 1.0F - (decay + decay) / (1.0F + decay), x);
+template <class V>
+TW_INLINE V log(V x) {
+  using F = Format<V>;
+  using Bits = typename F::Bits;
+  const auto is_subnormal = x < std::numeric_limits<typename F::T>::min();
+  const Bits bits = bit_cast<Bits>(is_subnormal ? x * F::kWhole : x);
+  // x = 2^exponent · (1 + f), with 1 + f between √½ and √2.
+  const Bits one = bit_cast<Bits>(constant<V>(1));
+  const Bits biased = (bits + one - bit_cast<Bits>(constant<V>(0.7071067811865476))) >> F::kMantissa;
+  const V f = bit_cast<V>(bits + one - (biased << F::kMantissa)) - 1;
+  V exponent = bit_cast<V>(biased | bit_cast<Bits>(constant<V>(F::kWhole))) - (F::kWhole + F::kBias);
+  exponent = is_subnormal ? exponent - F::kMantissa : exponent;
+
+  const V half_square = f * f * constant<V>(0.5);
+  V cubic;  // log(1 + f) - f + f²/2
+  if constexpr (kIsF32<V>) {
+    cubic = f * f * f * polynomial(f, -0.0763449296, 0.12761575, -0.131601825, 0.142017588,
+                                   -0.166233569, 0.200012267, -0.250008196, 0.333333313);
+  } else {
+    const V s = f / (f + 2);  // log(1 + f) = 2·atanh(s)
+    const V series = polynomial(s * s, 2.0 / 21, 2.0 / 19, 2.0 / 17, 2.0 / 15, 2.0 / 13, 2.0 / 11,
+                                2.0 / 9, 2.0 / 7, 2.0 / 5, 2.0 / 3);
+    cubic = s * fma(series, s * s, half_square);
+  }
+  const V small = fma(exponent, constant<V>(F::kLn2Low), cubic) - half_square;
+  V result = fma(exponent, constant<V>(F::kLn2High), f + small);
+  result = x == F::kInfinite ? x : result;
+  result = x == 0 ? constant<V>(-F::kInfinite) : result;
+  return x >= 0 ? result : constant<V>(F::kNotANumber);
+}
+
+template <class V>
+TW_INLINE V tanh(V x) {
+  V exponent;
+  const V excess = split_exp(max(constant<V>(-40), magnitude_of(x) * -2), exponent);
+  const V scale = power_of_two(exponent);
+  const V decay_less_one = fma(excess, scale, scale - 1);
+  return with_sign_of(decay_less_one / (decay_less_one + 2), x);
+}
+
+template <class V>
+TW_INLINE V sigmoid(V x) {
+  const V decay = exp(-magnitude_of(x));
+  return (x < 0 ? decay : constant<V>(1)) / (decay + 1);
+}
+
+template <class V>
+TW_INLINE V gelu_tanh(V x) {
+  constexpr double kSlope = 1.5957691216057308;  // 2·√(2/π)
+  return x * sigmoid(x * polynomial(x * x, kSlope * 0.044715, kSlope));
+}
+
+TW_INLINE F32 gelu(F32 x) {
+  // The normal distribution's tail beyond a is e^(-a²/2) times a smooth function of t.
+  const F32 a = min(splat(15), magnitude_of(x));
+  const F32 t = 4 / (a + 4);
+  const F32 smooth = t * polynomial(t, 0.0171771403, -0.0661189482, 0.059692461, 0.0173856709,
+                                    0.022212252, 0.0813679472, 0.0739025101, 0.0950896367,
+                                    0.0995463431, 0.0997449905);
+  const F32 tail = smooth * exp(a * a * -0.5F);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+TW_INLINE F64 gelu(F64 x) {
+  for (int i = 0; i < kLanesOf<F64>; ++i) x[i] *= 0.5 * std::erfc(x[i] * -0.7071067811865476);
+  return x;
+}
+
+TW_INLINE F64 pow(F64 x, F64 y) {
+  for (int i = 0; i < kLanesOf<F64>; ++i) x[i] = std::pow(x[i], y[i]);
+  return x;
+}
+
+TW_INLINE F32 pow(F32 x, F32 y) {
+  // y·log(x) needs more digits than the result has, so it is formed in float64.
+  using Half = Vector<float, kLanes / 2>;
+  Half bases[2];
+  Half exponents[2];
+  store_bits(bases, magnitude_of(x));
+  store_bits(exponents, y);
+  TW_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    bases[i] = convert<Half>(exp(convert<F64>(exponents[i]) * log(convert<F64>(bases[i]))));
+  }
+  F32 result = load_bits<F32>(bases);
+
+  const auto is_whole = [](F32 value) TW_INLINE_LAMBDA {
+    const F32 size = min(splat(0x1p23F), magnitude_of(value));
+    return (size + 0x1p23F) - 0x1p23F == size;
+  };
+  result = (magnitude_of(x) == 1) & (y == y) ? splat(1) : result;
+  result = is_whole(y) & ~is_whole(y * 0.5F) ? with_sign_of(result, x) : result;
+  result = (x < 0) & (x != -kInfinity) & ~is_whole(y) ? splat(NAN) : result;
+  return (y == 0) | (x == 1) ? splat(1) : result;
 }
 
 TW_TARGET_END

@@ -65,8 +65,30 @@ TW_INLINE void store_first(T* destination, F32 value, int64_t count) {
   store_first_bytes(destination, Stored<T>::encode(value), count * int64_t{sizeof(T)});
 }
 
-// Into the L2 cache, which can track more misses than L1.
-TW_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Bypasses the cache, for an address that is a multiple of 16: all that NumPy promises.
+template <class V>
+TW_INLINE void stream_bits(void* destination, V value) {
+  if constexpr (sizeof(V) < 16) {
+    store_bits(destination, value);
+  } else if constexpr (sizeof(V) == 16) {
+    stream_16(destination, bit_cast<Bytes16>(value));
+  } else {
+    Vector<std::uint32_t, sizeof(V) / 8> halves[2];
+    store_bits(halves, value);
+    stream_bits(destination, halves[0]);
+    stream_bits(static_cast<std::byte*>(destination) + sizeof(V) / 2, halves[1]);
+  }
+}
+
+// Into the L2 cache, which can track more misses than L1. The address need not be valid.
+TW_INLINE void prefetch(const void* address, int64_t bytes_ahead = 0) {
+  const std::uintptr_t line = reinterpret_cast<std::uintptr_t>(address) + bytes_ahead;
+  __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+TW_INLINE void prefetch_bytes(const void* address, int64_t bytes_ahead, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(address, bytes_ahead + at);
+}
 
 // 0, 1, 2, ...
 TW_INLINE F32 lane_numbers() {
@@ -74,12 +96,6 @@ TW_INLINE F32 lane_numbers() {
   TW_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = static_cast<float>(lane);
   return numbers;
-}
-
-TW_INLINE F32 abs(F32 value) { return bit_cast<F32>(bit_cast<U32>(value) & 0x7fffffffU); }
-
-TW_INLINE F32 copy_sign(F32 magnitude, F32 sign) {
-  return bit_cast<F32>(bit_cast<U32>(abs(magnitude)) | (bit_cast<U32>(sign) & 0x80000000U));
 }
 
 TW_TARGET_END

@@ -59,11 +59,16 @@ using Vector = typename VectorOf<T, Lanes>::Type;
 inline constexpr int kLanes = kVectorBytes / 4;
 
 using F32 = Vector<float>;
+using F64 = Vector<double>;
 using I32 = Vector<std::int32_t>;
 using U32 = Vector<std::uint32_t>;
 // Narrow lanes, as many as F32 has.
 using U16 = Vector<std::uint16_t, kLanes>;
 using U8 = Vector<std::uint8_t, kLanes>;
+using Bytes16 = Vector<std::uint8_t, 16>;
+
+template <class V>
+using LaneOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 
 // std::bit_cast is baseline code, which cannot return a wide vector.
 template <class To, class From>

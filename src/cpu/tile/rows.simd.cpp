@@ -12,8 +12,7 @@ namespace {
 TW_INLINE void prefetch_later_row(const Rows& rows, int64_t row, int64_t bytes) {
   constexpr int64_t kRowsAhead = 8;
   if (row + kRowsAhead >= rows.count) return;
-  const std::byte* later = rows.base + rows.offsets[row + kRowsAhead];
-  for (int64_t at = 0; at < bytes; at += kCacheLine) prefetch(later + at);
+  prefetch_bytes(rows.base, rows.offsets[row + kRowsAhead], bytes);
 }
 
 template <class T>

@@ -23,10 +23,13 @@ using fallback::store_first_bytes;
 
 // a·b + c, rounded once if the target can.
 TW_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+TW_INLINE F64 fma(F64 a, F64 b, F64 c) { return a * b + c; }
 
 // Both give b if either operand is NaN.
 TW_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 TW_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+TW_INLINE F64 max(F64 a, F64 b) { return a > b ? a : b; }
+TW_INLINE F64 min(F64 a, F64 b) { return a < b ? a : b; }
 
 // To the nearest whole number, ties to even, for magnitudes under 2^22.
 TW_INLINE F32 round(F32 value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
@@ -35,6 +38,8 @@ TW_INLINE F32 sqrt(F32 value) {
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = std::sqrt(value[lane]);
   return value;
 }
+
+TW_INLINE F64 sqrt(F64 value) { return F64{std::sqrt(value[0]), std::sqrt(value[1])}; }
 
 // Whether a comparison held in any lane.
 TW_INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
@@ -66,8 +71,9 @@ TW_INLINE U16 to_float16(F32 value) {
   return narrow(bit_cast<U32>(result) | ((raw >> 16) & 0x8000U));
 }
 
-// A store to an aligned address that bypasses the cache, and the fence that ends a run of them.
+// Stores to aligned addresses that bypass the cache, and the fence that ends a run of them.
 TW_INLINE void store_streaming(void* destination, U32 value) { store_bits(destination, value); }
+TW_INLINE void stream_16(void* destination, Bytes16 value) { store_bits(destination, value); }
 TW_INLINE void finish_streaming() {}
 
 TW_TARGET_END

@@ -33,6 +33,10 @@ TW_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 TW_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 TW_INLINE F32 round(F32 value) { return _mm256_round_ps(value, _MM_FROUND_NO_EXC); }
 TW_INLINE F32 sqrt(F32 value) { return _mm256_sqrt_ps(value); }
+TW_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm256_fmadd_pd(a, b, c); }
+TW_INLINE F64 max(F64 a, F64 b) { return _mm256_max_pd(a, b); }
+TW_INLINE F64 min(F64 a, F64 b) { return _mm256_min_pd(a, b); }
+TW_INLINE F64 sqrt(F64 value) { return _mm256_sqrt_pd(value); }
 TW_INLINE bool any(I32 mask) { return _mm256_movemask_ps(bit_cast<F32>(mask)) != 0; }
 
 TW_INLINE U32 zero_extend(U16 value) {
@@ -57,6 +61,10 @@ TW_INLINE U16 to_float16(F32 value) {
 
 TW_INLINE void store_streaming(void* destination, U32 value) {
   _mm256_stream_si256(static_cast<__m256i*>(destination), bit_cast<__m256i>(value));
+}
+
+TW_INLINE void stream_16(void* destination, Bytes16 value) {
+_mm_stream_si128(static_cast<__m128i*>(destination), bit_cast<__m128i>(value));
 }
 
 TW_INLINE void finish_streaming() { _mm_sfence(); }

@@ -51,6 +51,10 @@ TW_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 TW_INLINE F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
 TW_INLINE F32 round(F32 value) { return _mm512_roundscale_ps(value, _MM_FROUND_NO_EXC); }
 TW_INLINE F32 sqrt(F32 value) { return _mm512_sqrt_ps(value); }
+TW_INLINE F64 fma(F64 a, F64 b, F64 c) { return _mm512_fmadd_pd(a, b, c); }
+TW_INLINE F64 max(F64 a, F64 b) { return _mm512_max_pd(a, b); }
+TW_INLINE F64 min(F64 a, F64 b) { return _mm512_min_pd(a, b); }
+TW_INLINE F64 sqrt(F64 value) { return _mm512_sqrt_pd(value); }
 TW_INLINE bool any(I32 mask) { return _mm512_movepi32_mask(bit_cast<__m512i>(mask)) != 0; }
 
 TW_INLINE F32 scale_by_power_of_two(F32 value, F32 exponent) {
@@ -83,6 +87,10 @@ TW_INLINE U16 to_float16(F32 value) {
 
 TW_INLINE void store_streaming(void* destination, U32 value) {
   _mm512_stream_si512(static_cast<__m512i*>(destination), bit_cast<__m512i>(value));
+}
+
+TW_INLINE void stream_16(void* destination, Bytes16 value) {
+_mm_stream_si128(static_cast<__m128i*>(destination), bit_cast<__m128i>(value));
 }
 
 TW_INLINE void finish_streaming() { _mm_sfence(); }

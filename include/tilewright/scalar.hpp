@@ -1,0 +1,40 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <variant>
+
+#include "tilewright/tensor.hpp"
+
+namespace tilewright {
+
+/// A plain number. Like Python's in PyTorch, it takes on the dtype of the tensors that it meets.
+class Scalar {
+ public:
+  Scalar() = default;
+  Scalar(bool value) : Scalar(DType::boolean, value) {}
+  template <std::integral T>
+  Scalar(T value) : Scalar(DType::i64, static_cast<std::int64_t>(value)) {}
+  template <std::floating_point T>
+  Scalar(T value) : dtype_(DType::f64), real_(static_cast<double>(value)) {}
+
+  /// float64, int64 or bool.
+  DType dtype() const { return dtype_; }
+  double real() const { return dtype_ == DType::f64 ? real_ : static_cast<double>(integer_); }
+  /// For int64 and bool.
+  std::int64_t integer() const { return integer_; }
+
+ private:
+  Scalar(DType dtype, std::int64_t value) : dtype_(dtype), integer_(value) {}
+
+  DType dtype_;
+  union {
+    double real_;
+    std::int64_t integer_;
+  };
+};
+
+/// A tensor or a number.
+using Operand = std::variant<Scalar, TensorView>;
+
+}  // namespace tilewright

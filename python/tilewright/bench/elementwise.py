@@ -1,0 +1,121 @@
+"""The `broadcast` and `fuse` cases."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.case import (
+    FLOATS, Array, Case, Contender, Workload, empty, is_close, memory_cases, numpy_dtype, onnx_peer, random, tensor,
+)
+
+Shapes = Sequence[tuple[int, ...]]
+Peers = dict[str, Callable[[], Contender | None]]
+
+_SUMS: tuple[Shapes, ...] = (
+    ((32, 1, 1, 128), (1, 12, 128, 1)),
+    ((1, 256, 4, 256, 256), (1, 256, 1, 1, 256), (1, 1, 4, 256, 256)),
+    ((1, 2048, 3584), (1, 1, 3584), (1, 2048, 1)),
+    ((1, 256, 256), (1, 1, 256), (1, 256, 1)),
+)
+_GATES: tuple[Shapes, ...] = (((2048, 4096), (2048, 4096), (4096,)), ((64, 2048), (64, 2048), (2048,)))
+
+
+def _compiled(function: Callable[..., Any], inputs: list[Array], out: Array | None) -> Contender:
+    import torch
+
+    torch.compiler.reset()  # Each case gets code for its own shapes.
+    tensors = [tensor(array) for array in inputs]
+    if out is None:
+        return Contender(partial(torch.compile(function, dynamic=False), *tensors))
+    into = torch.compile(lambda to, *operands: to.copy_(function(*operands)), dynamic=False)
+    return Contender(partial(into, tensor(out), *tensors))
+
+
+def _sum_in_steps(add: Callable[..., Any], operands: list[Any], out: Any) -> Contender:
+    def call() -> Any:
+        total = add(operands[0], operands[1], out=out)
+        for operand in operands[2:]:
+            add(total, operand, out=total)
+        return total
+
+    return Contender(call)
+
+
+def _sum_peers(inputs: list[Array], out: Array | None) -> Peers:
+    def pytorch() -> Contender:
+        import torch
+
+        return _sum_in_steps(torch.add, [tensor(x) for x in inputs], None if out is None else tensor(out))
+
+    def ggml_sum() -> Contender | None:
+        from tilewright.bench.ggml_graph import Graph, ggml
+
+        # ggml broadcasts only the later operands, and has no notion of a fresh result.
+        if out is None or inputs[0].shape != out.shape:
+            return None
+        graph = Graph()
+        total, *others = (graph.wrap(x[0]) for x in inputs)
+        for other in others:
+            total = ggml.ggml_add(graph.context, total, other)
+            total.contents.data = out.ctypes.data
+        return Contender(graph.plan(total, out))
+
+    steps = ("x0 x1 y",) if len(inputs) == 2 else ("x0 x1 t", "t x2 y")
+    return {
+        "PyTorch": pytorch,
+        "torch.compile": partial(_compiled, lambda a, *rest: sum(rest, a), inputs, out),
+        "ONNX Runtime": partial(onnx_peer, [("Add", ends, {}) for ends in steps], inputs, out),
+        "NumPy": partial(_sum_in_steps, np.add, inputs, out),
+        "ggml": ggml_sum,
+    }
+
+
+def _gate_peers(inputs: list[Array], out: Array | None) -> Peers:
+    def pytorch() -> Contender:
+        import torch
+
+        x, g, b = map(tensor, inputs)
+        target = None if out is None else tensor(out)
+        return Contender(lambda: torch.sigmoid(g, out=target).mul_(x).add_(b))
+
+    nodes: list[Any] = [("Sigmoid", "x1 s", {}), ("Mul", "x0 s t", {}), ("Add", "t x2 y", {})]
+    return {
+        "PyTorch": pytorch,
+        "torch.compile": partial(_compiled, lambda x, g, b: x * g.sigmoid() + b, inputs, out),
+        "ONNX Runtime": partial(onnx_peer, nodes, inputs, out),
+    }
+
+
+def _prepare(is_sum: bool, shapes: Shapes, dtype: str, fresh: bool) -> Workload:
+    generator = np.random.default_rng(0)
+    inputs = [random(generator, shape, dtype) for shape in shapes]
+    wide = [x.astype(np.float32) for x in inputs]
+    exact = reduce(np.add, wide) if is_sum else wide[0] / (1 + np.exp(-wide[1])) + wide[2]
+    expected = exact.astype(numpy_dtype(dtype))
+    out = None if fresh else empty(expected.shape, dtype)
+    op = tw.add if is_sum else tw.fuse(lambda x, g, b: x * tw.sigmoid(g) + b)
+    return Workload(
+        ours=Contender(partial(op, *map(tensor, inputs), out=None if out is None else tensor(out))),
+        peers=(_sum_peers if is_sum else _gate_peers)(inputs, out),
+        is_right=is_close(expected, 1e-5 if dtype == "float32" else 0.02),
+        ceiling="copy",
+        bytes=sum(x.nbytes for x in (*inputs, expected)),
+    )
+
+
+def _cases(family: str, all_shapes: tuple[Shapes, ...]) -> Iterator[Case]:
+    for shapes in all_shapes:
+        shape = np.broadcast_shapes(*shapes)
+        name = f"{list(shape)} from {len(shapes)}".replace(", ", ",")
+        for dtype in FLOATS:
+            prepare = partial(_prepare, family == "broadcast", shapes, dtype)
+            size = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
+            quick = shapes is _SUMS[2] and dtype == "float16"
+            yield from memory_cases(family, name, dtype, prepare, size, quick)
+
+
+broadcast_cases = partial(_cases, "broadcast", _SUMS)
+fuse_cases = partial(_cases, "fuse", _GATES)

@@ -1,0 +1,40 @@
+#include "cpu/staged_output.hpp"
+#include "cpu/tile/transfer.hpp"
+#include "ops/backend.hpp"
+#include "ops/elementwise_problem.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+constexpr int64_t kTileElements = 16384;
+
+void run(const CopyProblem& problem, Context& context) {
+  const TensorView& from = problem.source;
+  const TensorView& to = problem.destination;
+  if (problem.overlaps) {
+    const StagedOutput staged(to, context);
+    run({from, staged.view()}, context);
+    return staged.commit();
+  }
+  const std::array views{&to, &from};
+  // A transposed tile reads and writes runs of 512 bytes, and fits in the L2 cache.
+  const int64_t side = std::min<int64_t>(512 / std::max(size_of(from.dtype), size_of(to.dtype)), 256);
+  const Tiling tiling(to.sizes, views, kTileElements, side);
+  const Stores stores = tiling.should_stream() ? Stores::streaming : Stores::cached;
+  const int workers = tiling.workers(context, tiling.column_stride(1) == size_of(from.dtype) ? 0 : 0.1);
+  const int64_t spare = spare_bytes(tiling.largest());
+  const Scratch scratch(context, workers * spare);
+  tiling.share(context, workers, [&](Range tiles, int worker) {
+    tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
+      transfer_tile(planes[1], from.dtype, planes[0], to.dtype, extent, stores,
+                    scratch.data() + worker * spare);
+    });
+    if (stores == Stores::streaming) finish_streaming();
+  });
+}
+
+}  // namespace
+
+void add_copy_kernels(Backend& backend) { backend.copy.add({"tiles." TW_TARGET_NAME, run}); }
+
+TW_TARGET_END

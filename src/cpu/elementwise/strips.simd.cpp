@@ -1,0 +1,207 @@
+#include <exception>
+#include <mutex>
+
+#include "core/convert.hpp"
+#include "core/workspace.hpp"
+#include "cpu/elementwise/kernels.hpp"
+#include "cpu/elementwise/ops.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+using Kind = Instruction::Kind;
+
+// Gives each instruction a slot of scratch memory for its strip. Loads and constants keep theirs,
+// so that a value which repeats from tile to tile is fetched once. The others take turns.
+class Slots {
+ public:
+  explicit Slots(const ElementwiseProblem& problem) {
+    const auto program = problem.program;
+    const auto end = static_cast<std::int16_t>(program.size());
+    std::int16_t last_use[kMaxInstructions];
+    for (std::int16_t i = 0; i < end; ++i) {
+      last_use[i] = end;
+      for (const int argument : std::span(program[i].arguments, program[i].arity)) last_use[argument] = i;
+    }
+    for (const int kept : problem.results) last_use[kept] = end;
+    for (const int kept : problem.functor_arguments) last_use[kept] = end;
+
+    std::int16_t busy_until[kMaxInstructions];
+    for (std::int16_t i = 0; i < end; ++i) {
+      const bool is_leaf = program[i].arity == 0;
+      const auto is_free = [i](std::int16_t until) { return until < i; };
+      const auto slot = is_leaf ? count : std::find_if(busy_until, busy_until + count, is_free) - busy_until;
+      count = std::max(count, slot + 1);
+      busy_until[slot] = is_leaf ? end : last_use[i];
+      of[i] = static_cast<std::int16_t>(slot);
+      element_size = std::max(element_size, size_of(program[i].dtype));
+    }
+  }
+
+  std::int16_t of[kMaxInstructions];
+  int64_t count = 0;
+  int64_t element_size = 4;
+};
+
+// One thread's pass over its tiles.
+class Interpreter {
+ public:
+  static int64_t slot_bytes(const Slots& slots, Extent largest) {
+    return round_up(largest.count() * slots.element_size, kCacheLine) + kCacheLine;
+  }
+
+  Interpreter(const ElementwiseProblem& problem, const Slots& slots, Extent largest, Stores stores,
+              std::byte* scratch)
+      : problem_(problem), stores_(stores), spare_(scratch + slots.count * slot_bytes(slots, largest)) {
+    for (std::size_t i = 0; i < problem.program.size(); ++i) {
+      const Instruction& instruction = problem.program[i];
+      Step& step = steps_[i];
+      step.type = compute_type(instruction.dtype);
+      step.value = step.slot = scratch + slots.of[i] * slot_bytes(slots, largest);
+      step.fetched_from = nullptr;
+      if (instruction.kind == Kind::apply) {
+        step.op = strip_op(instruction.op, steps_[instruction.arguments[instruction.arity - 1]].type);
+      } else if (instruction.kind == Kind::constant) {
+        std::byte element[8];
+        write_scalar(element, step.type, instruction.constant);
+        const Extent run{1, largest.count()};
+        const int64_t size = size_of(step.type);
+        move_tile({element, 0, 0}, dense_plane(step.slot, run, size), run, size, Stores::cached);
+      }
+    }
+  }
+
+  void run_tile(const Plane* planes, Extent extent) {
+    if (extent != std::exchange(extent_, extent)) forget_loads();
+    // Ops run in whole vectors, so only then may they touch a tensor directly.
+    const bool is_whole = extent.count() % kLanes == 0;
+    const bool has_one_output = problem_.results.size() == 1;
+    for (std::size_t i = 0; i < problem_.program.size(); ++i) {
+      const Instruction& instruction = problem_.program[i];
+      Step& step = steps_[i];
+      if (instruction.kind == Kind::load) {
+        // With several outputs, storing one must not change what another is made of.
+        load_strip(step, instruction.dtype, planes[instruction.arguments[0]],
+                   is_whole && (has_one_output || !problem_.in_place));
+      } else if (instruction.kind != Kind::constant) {
+        const bool stores_itself = is_whole && has_one_output && stores_ == Stores::cached &&
+                                   static_cast<int>(i) == problem_.results[0] &&
+                                   instruction.kind == Kind::apply &&
+                                   is_strip(planes[0], problem_.tensors[0]->dtype, step);
+        step.value = stores_itself ? planes[0].data : step.slot;
+        compute(instruction, step);
+        if (stores_itself) return;
+      }
+    }
+    for (std::size_t i = 0; i < problem_.results.size(); ++i) {
+      const Step& result = steps_[problem_.results[i]];
+      if (result.value == planes[i].data && is_strip(planes[i], problem_.tensors[i]->dtype, result)) continue;
+      store_strip(result, planes[i], problem_.tensors[i]->dtype);
+    }
+  }
+
+ private:
+  struct Step {
+    std::byte* slot;
+    std::byte* value;  // The slot, or a tensor's own memory.
+    const std::byte* fetched_from;
+    StripOp op;
+    DType type;
+  };
+
+  bool is_strip(const Plane& plane, DType dtype, const Step& step) const {
+    return dtype == step.type && is_dense(plane, extent_, size_of(dtype));
+  }
+
+  Plane plane_of(const Step& step) const { return dense_plane(step.value, extent_, size_of(step.type)); }
+
+  void forget_loads() {
+    for (Step& step : std::span(steps_, problem_.program.size())) step.fetched_from = nullptr;
+  }
+
+  void load_strip(Step& step, DType dtype, const Plane& plane, bool may_alias) {
+    if (std::exchange(step.fetched_from, plane.data) == plane.data) return;
+    if (may_alias && is_strip(plane, dtype, step)) {
+      step.value = plane.data;
+      if (stores_ == Stores::streaming) prefetch_bytes(plane.data, kPrefetchDistance, extent_.count() * size_of(dtype));
+      return;
+    }
+    step.value = step.slot;
+    transfer_tile(plane, dtype, plane_of(step), step.type, extent_, Stores::cached, spare_);
+  }
+
+  void store_strip(const Step& result, const Plane& plane, DType dtype) const {
+    std::byte* value = result.value;
+    if (value == plane.data) {  // Converted in place: the loops that convert assume no overlap.
+      std::memcpy(result.slot, value, extent_.count() * size_of(result.type));
+      value = result.slot;
+    }
+    transfer_tile(dense_plane(value, extent_, size_of(result.type)), result.type, plane, dtype, extent_,
+                  stores_, spare_);
+  }
+
+  void compute(const Instruction& instruction, const Step& step) const {
+    const int64_t count = extent_.count();
+    if (instruction.kind == Kind::apply) {
+      const std::byte* arguments[3];
+      for (int i = 0; i < instruction.arity; ++i) arguments[i] = steps_[instruction.arguments[i]].value;
+      step.op(arguments, step.value, count * size_of(step.type));
+    } else if (instruction.kind == Kind::cast) {
+      const Step& source = steps_[instruction.arguments[0]];
+      std::byte* narrow = instruction.dtype == step.type ? step.value : spare_;
+      convert_run(source.value, source.type, narrow, instruction.dtype, count, Stores::cached);
+      if (narrow == spare_) convert_run(narrow, instruction.dtype, step.value, step.type, count, Stores::cached);
+    } else {
+      const void* arguments[kMaxFusedTensors];
+      std::ranges::transform(problem_.functor_arguments, arguments, [&](int i) { return steps_[i].value; });
+      problem_.functor->call(problem_.functor->functor, arguments, step.value, count);
+    }
+  }
+
+  const ElementwiseProblem& problem_;
+  Stores stores_;
+  std::byte* spare_;
+  Extent extent_{};
+  Step steps_[kMaxInstructions];
+};
+
+double nanoseconds_per_element(std::span<const Instruction> program) {
+  double total = 0;
+  for (const Instruction& instruction : program) {
+    const Op op = instruction.op;
+    const bool is_costly = instruction.kind == Kind::functor ||
+                           (instruction.kind == Kind::apply && ((op >= Op::exp && op <= Op::gelu_tanh) || op == Op::pow));
+    total += is_costly ? 0.5 : 0.05;
+  }
+  return total;
+}
+
+}  // namespace
+
+void run_strips(const ElementwiseProblem& problem, Context& context) {
+  constexpr int64_t kStripBytesInAll = 20 << 10;
+  const Slots slots(problem);
+  const int64_t fitting = kStripBytesInAll / (slots.count * slots.element_size);
+  const int64_t elements = std::clamp<int64_t>(round_down(fitting, 256), 256, 1024);
+  const Tiling tiling(problem.shape, problem.tensors, elements, 64);
+  const Extent largest = tiling.largest();
+  const Stores stores = stores_for(problem, tiling);
+  const int workers = tiling.workers(context, nanoseconds_per_element(problem.program));
+  const int64_t bytes = slots.count * Interpreter::slot_bytes(slots, largest) + spare_bytes(largest);
+  const Scratch scratch(context, workers * bytes);
+
+  std::exception_ptr thrown;  // By a user's functor.
+  std::once_flag first_throw;
+  tiling.share(context, workers, [&](Range tiles, int worker) {
+    Interpreter interpreter(problem, slots, largest, stores, scratch.data() + worker * bytes);
+    try {
+      tiling.walk(tiles, [&](const Plane* planes, Extent extent) { interpreter.run_tile(planes, extent); });
+    } catch (...) {
+      std::call_once(first_throw, [&] { thrown = std::current_exception(); });
+    }
+    if (stores == Stores::streaming) finish_streaming();
+  });
+  if (thrown) std::rethrow_exception(thrown);
+}
+
+TW_TARGET_END

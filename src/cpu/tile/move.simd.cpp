@@ -1,0 +1,171 @@
+// Copies elements without looking at them, so there is one version for each element size.
+
+#include "cpu/simd/shuffle.hpp"
+#include "cpu/tile/transfer.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+// Rows of Piece to 2·Piece bytes, as two moves that may overlap.
+template <class Piece>
+void move_short_rows(Plane from, Plane to, int64_t rows, int64_t bytes) {
+  const int64_t last = bytes - int64_t{sizeof(Piece)};
+  for (int64_t row = 0; row < rows; ++row) {
+    const std::byte* source = from.data + row * from.row_stride;
+    std::byte* target = to.data + row * to.row_stride;
+    store_bits(target, load_bits<Piece>(source));
+    store_bits(target + last, load_bits<Piece>(source + last));
+  }
+}
+
+void move_rows(Plane from, Plane to, int64_t rows, int64_t bytes, Stores stores) {
+  if (bytes <= 32) {
+    if (bytes >= 16) return move_short_rows<Vector<std::uint8_t, 16>>(from, to, rows, bytes);
+    if (bytes >= 8) return move_short_rows<std::uint64_t>(from, to, rows, bytes);
+    if (bytes >= 4) return move_short_rows<std::uint32_t>(from, to, rows, bytes);
+    if (bytes >= 2) return move_short_rows<std::uint16_t>(from, to, rows, bytes);
+    return move_short_rows<std::uint8_t>(from, to, rows, bytes);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    copy_bytes(from.data + row * from.row_stride, to.data + row * to.row_stride, bytes, stores);
+  }
+}
+
+// Repeats each row's one element, Lanes at a time. Rows have at least Lanes columns.
+template <class T, int Lanes = kVectorBytes / sizeof(T)>
+void fill_rows(Plane from, Plane to, Extent extent) {
+  if constexpr (Lanes > 1) {
+    if (extent.columns < Lanes) return fill_rows<T, Lanes / 2>(from, to, extent);
+  }
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const auto value = read_as<T>(from.data + row * from.row_stride) + Vector<T, Lanes>{};
+    T* target = reinterpret_cast<T*>(to.data + row * to.row_stride);
+    for (int64_t at = 0; at + Lanes < extent.columns; at += Lanes) store_bits(target + at, value);
+    store_bits(target + extent.columns - Lanes, value);
+  }
+}
+
+// With a constant step, the compiler turns this into vector loads and shuffles.
+template <class T, int Step>
+void gather_stepped(Plane from, Plane to, Extent extent) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const T* __restrict source = reinterpret_cast<const T*>(from.data + row * from.row_stride);
+    T* __restrict target = reinterpret_cast<T*>(to.data + row * to.row_stride);
+    for (int64_t at = 0; at < extent.columns; ++at) target[at] = source[at * Step];
+  }
+}
+
+// The reverse: a few dense columns into one dense run, such as colour planes into pixels.
+template <class T, int Columns>
+void interleave(Plane from, Plane to, int64_t rows) {
+  const T* __restrict source = reinterpret_cast<const T*>(from.data);
+  T* __restrict target = reinterpret_cast<T*>(to.data);
+  const int64_t stride = from.column_stride / int64_t{sizeof(T)};
+  for (int64_t row = 0; row < rows; ++row) {
+    TW_UNROLL
+    for (int column = 0; column < Columns; ++column) {
+      target[row * Columns + column] = source[column * stride + row];
+    }
+  }
+}
+
+// From dense columns to dense rows, both at least Side long. The last squares overlap their
+// neighbours rather than being ragged.
+template <class T, int Side>
+void transpose_squares(Plane from, Plane to, Extent extent) {
+  using V = Vector<T, Side>;
+  for (int64_t next_column = 0; next_column < extent.columns; next_column += Side) {
+    const int64_t column = std::min(next_column, extent.columns - Side);
+    for (int64_t next_row = 0; next_row < extent.rows; next_row += Side) {
+      const int64_t row = std::min(next_row, extent.rows - Side);
+      const std::byte* source = from.data + column * from.column_stride + row * sizeof(T);
+      std::byte* target = to.data + row * to.row_stride + column * sizeof(T);
+      V square[Side];
+      TW_UNROLL
+      for (int i = 0; i < Side; ++i, source += from.column_stride) {
+        prefetch(source, Side * from.column_stride);
+        square[i] = load_bits<V>(source);
+      }
+      transpose(square);
+      TW_UNROLL
+      for (int i = 0; i < Side; ++i, target += to.row_stride) store_bits(target, square[i]);
+    }
+  }
+}
+
+template <class T>
+void move_one_by_one(Plane from, Plane to, Extent extent) {
+  if (extent.columns < 8 && extent.rows > extent.columns) {
+    std::swap(from.row_stride, from.column_stride);
+    std::swap(to.row_stride, to.column_stride);
+    std::swap(extent.rows, extent.columns);
+  }
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const std::byte* source = from.data + row * from.row_stride;
+    std::byte* target = to.data + row * to.row_stride;
+    TW_PRAGMA(GCC unroll 4)
+    for (int64_t at = 0; at < extent.columns; ++at) {
+      write_as(target + at * to.column_stride, read_as<T>(source + at * from.column_stride));
+    }
+  }
+}
+
+template <class T>
+void move_into_dense_rows(Plane from, Plane to, Extent extent) {
+  constexpr int64_t kSize = sizeof(T);
+  constexpr int kSide = std::min<int>(16, kVectorBytes / kSize);
+  constexpr int kSmallSide = std::min(kSide, kSize == 1 ? 8 : 4);
+  if (from.column_stride == 0) return fill_rows<T>(from, to, extent);
+  if (extent.columns >= 16) {
+    if (from.column_stride == -kSize) return gather_stepped<T, -1>(from, to, extent);
+    if (from.column_stride == 2 * kSize) return gather_stepped<T, 2>(from, to, extent);
+    if (from.column_stride == 3 * kSize) return gather_stepped<T, 3>(from, to, extent);
+    if (from.column_stride == 4 * kSize) return gather_stepped<T, 4>(from, to, extent);
+  }
+  if (from.row_stride == kSize) {
+    const int64_t side = std::min(extent.rows, extent.columns);
+    if (side >= kSide) return transpose_squares<T, kSide>(from, to, extent);
+    if (is_dense(to, extent, kSize)) {
+      if (extent.columns == 2) return interleave<T, 2>(from, to, extent.rows);
+      if (extent.columns == 3) return interleave<T, 3>(from, to, extent.rows);
+      if (extent.columns == 4) return interleave<T, 4>(from, to, extent.rows);
+    }
+    if (side >= kSmallSide) return transpose_squares<T, kSmallSide>(from, to, extent);
+  }
+  move_one_by_one<T>(from, to, extent);
+}
+
+}  // namespace
+
+void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stores) {
+  constexpr int64_t kShortestStreamed = 128;
+  if (stores == Stores::cached || bytes < kShortestStreamed) {
+    std::memcpy(to, from, bytes);
+    return;
+  }
+  int64_t at = -reinterpret_cast<std::intptr_t>(to) & 15;
+  if (at > 0) std::memcpy(to, from, at);
+  for (; at + kCacheLine <= bytes; at += kCacheLine) {
+    prefetch(from + at, kPrefetchDistance);
+    TW_UNROLL
+    for (int part = 0; part < kCacheLine; part += 16) {
+      stream_16(to + at + part, load_bits<Bytes16>(from + at + part));
+    }
+  }
+  for (; at + 16 <= bytes; at += 16) stream_16(to + at, load_bits<Bytes16>(from + at));
+  if (at < bytes) std::memcpy(to + at, from + at, bytes - at);
+}
+
+void move_tile(Plane from, Plane to, Extent extent, int64_t element_size, Stores stores) {
+  if (is_dense(from, extent, element_size) && is_dense(to, extent, element_size)) {
+    return copy_bytes(from.data, to.data, extent.count() * element_size, stores);
+  }
+  if (from.column_stride == element_size && to.column_stride == element_size) {
+    return move_rows(from, to, extent.rows, extent.columns * element_size, stores);
+  }
+  visit_size(element_size, [&]<class T>() {
+    (to.column_stride == element_size ? move_into_dense_rows<T> : move_one_by_one<T>)(from, to, extent);
+  });
+}
+
+TW_TARGET_END

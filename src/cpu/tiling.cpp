@@ -1,0 +1,114 @@
+#include "cpu/tiling.hpp"
+
+#include <unistd.h>
+
+#include <cstdlib>
+
+namespace tilewright::cpu {
+namespace {
+
+constexpr int64_t kSmallTile = 64;
+
+// The axis along which some tensor is denser than along the columns, or 0.
+int find_transposed_axis(const LoopNest& nest) {
+  for (int operand = 1; operand < nest.operands; ++operand) {
+    const int64_t* strides = nest.strides[operand];
+    int densest = 0;
+    for (int axis = 1; axis < nest.rank; ++axis) {
+      if (strides[axis] != 0 && std::abs(strides[axis]) < std::abs(strides[densest])) densest = axis;
+    }
+    if (densest != 0) return densest;
+  }
+  return 0;
+}
+
+int64_t last_level_cache_bytes() {
+  static const int64_t bytes = [] {
+    int64_t size = 0;
+#ifdef _SC_LEVEL3_CACHE_SIZE
+    size = sysconf(_SC_LEVEL3_CACHE_SIZE);
+#endif
+    // Large server caches are shared by many cores, or are several caches added up.
+    constexpr int64_t kLargest = int64_t{32} << 20;
+    return size > 0 ? std::min(size, kLargest) : kLargest / 2;
+  }();
+  return bytes;
+}
+
+}  // namespace
+
+Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int64_t elements,
+               int64_t transposed_side)
+    : views_(views), nest_(shape, views), elements_(element_count(shape)) {
+  const int64_t* sizes = nest_.sizes;
+  int64_t columns = elements;
+  if (const int transposed = find_transposed_axis(nest_); transposed != 0) {
+    row_axis_ = transposed;
+    elements = transposed_side * transposed_side;
+    columns = std::max(transposed_side, round_down(elements / sizes[transposed], kSmallTile));
+  }
+  // Two short axes make too small a tile: take the longest instead.
+  if (sizes[0] * sizes[row_axis_] < kSmallTile) {
+    row_axis_ = static_cast<int>(std::max_element(sizes + 1, sizes + nest_.rank) - sizes);
+    columns = elements;
+  }
+  std::fill_n(steps_, nest_.rank, 1);
+  steps_[0] = std::min(sizes[0], columns);
+  // A multiple of 16 rows is a whole number of vectors, however short the rows are.
+  const int64_t rows = elements / steps_[0];
+  steps_[row_axis_] = std::min(sizes[row_axis_], rows >= 16 ? round_down(rows, 16) : rows);
+  for (int axis = 0; axis < nest_.rank; ++axis) tile_count_ *= ceil_div(sizes[axis], steps_[axis]);
+
+  for (int operand = 0; operand < nest_.operands; ++operand) {
+    int64_t bytes = size_of(views[operand]->dtype);
+    for (int axis = 0; axis < nest_.rank; ++axis) {
+      if (nest_.strides[operand][axis] != 0) bytes *= sizes[axis];
+    }
+    bytes_ += bytes;
+  }
+}
+
+bool Tiling::should_stream() const { return bytes_ >= last_level_cache_bytes() * 3 / 4; }
+
+int Tiling::workers(const Context& context, double nanoseconds_per_element) const {
+  constexpr double kCachedBytesPerNanosecond = 50;
+  const int wanted = workers_for(context, static_cast<double>(bytes_) / kCachedBytesPerNanosecond +
+                                              static_cast<double>(elements_) * nanoseconds_per_element);
+  return static_cast<int>(std::min<int64_t>(wanted, tile_count_));
+}
+
+Tiling::Cursor::Cursor(const Tiling& of, int64_t tile) : tiling(of) {
+  const LoopNest& nest = tiling.nest_;
+  for (int i = 0; i < nest.operands; ++i) {
+    planes[i] = {static_cast<std::byte*>(tiling.views_[i]->storage) + nest.starts[i],
+                 nest.strides[i][tiling.row_axis_], nest.strides[i][0]};
+  }
+  std::fill_n(at, nest.rank, 0);
+  for (int axis = 0; tile > 0; ++axis) {
+    const int64_t tiles = ceil_div(nest.sizes[axis], tiling.steps_[axis]);
+    move(axis, tile % tiles * tiling.steps_[axis]);
+    tile /= tiles;
+  }
+}
+
+void Tiling::Cursor::move(int axis, int64_t elements) {
+  at[axis] += elements;
+  for (int i = 0; i < tiling.nest_.operands; ++i) {
+    planes[i].data += elements * tiling.nest_.strides[i][axis];
+  }
+}
+
+void Tiling::Cursor::advance() {
+  int axis = 0;
+  for (; at[axis] + tiling.steps_[axis] >= tiling.nest_.sizes[axis]; ++axis) move(axis, -at[axis]);
+  move(axis, tiling.steps_[axis]);
+}
+
+Extent Tiling::Cursor::extent() const {
+  const auto left = [&](int axis) {
+    return std::min(tiling.steps_[axis], tiling.nest_.sizes[axis] - at[axis]);
+  };
+  return {left(tiling.row_axis_), left(0)};
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,83 @@
+// The strided engine's outer loops: cuts a loop nest into 2-D tiles and walks over them.
+#pragma once
+
+#include "core/loop_nest.hpp"
+#include "cpu/threads/parallel.hpp"
+
+namespace tilewright::cpu {
+
+// A 2-D window on a tensor, with strides in bytes.
+struct Plane {
+  std::byte* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+struct Extent {
+  int64_t rows;
+  int64_t columns;
+
+  int64_t count() const { return rows * columns; }
+  friend bool operator==(Extent, Extent) = default;
+};
+
+// The columns of a tile run along the first tensor's memory. Its rows run along the memory of a
+// tensor that lies the other way, if there is one, and otherwise along the next axis.
+class Tiling {
+ public:
+  // Tiles have at most `elements`, or a square of `transposed_side`.
+  Tiling(const Dims& shape, std::span<const TensorView* const> views, int64_t elements,
+         int64_t transposed_side);
+
+  Extent largest() const { return {steps_[row_axis_], steps_[0]}; }
+  int64_t tile_count() const { return tile_count_; }
+  int64_t column_stride(int operand) const { return nest_.strides[operand][0]; }
+
+  // The bytes in all tensors, counting a repeated element once.
+  int64_t bytes() const { return bytes_; }
+
+  // Whether results should bypass the cache, because they would only push one another out of it.
+  bool should_stream() const;
+
+  int workers(const Context& context, double nanoseconds_per_element) const;
+
+  // Calls visit(planes, extent) on a run of tiles, with one plane for each tensor.
+  template <class Visitor>
+  [[gnu::always_inline]] void walk(Range tiles, Visitor&& visit) const {
+    Cursor cursor(*this, tiles.begin);
+    for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      if (tile > tiles.begin) cursor.advance();
+      visit(cursor.planes, cursor.extent());
+    }
+  }
+
+  // Calls body(tiles, worker) on runs that cover all tiles.
+  template <class Body>
+  void share(const Context& context, int workers, const Body& body) const {
+    // One run for each thread keeps a small tensor in the same caches from call to call.
+    const int64_t runs = bytes_ < (int64_t{workers} << 21) ? 1 : 4;
+    run_ranges(context, workers, tile_count_, 1, runs, body);
+  }
+
+ private:
+  struct Cursor {
+    Cursor(const Tiling& of, int64_t tile);
+    void move(int axis, int64_t elements);
+    void advance();
+    Extent extent() const;
+
+    const Tiling& tiling;
+    int64_t at[kMaxRank];
+    Plane planes[kMaxLoopOperands];
+  };
+
+  std::span<const TensorView* const> views_;
+  LoopNest nest_;
+  int row_axis_ = 1;
+  int64_t steps_[kMaxRank];
+  int64_t tile_count_ = 1;
+  int64_t elements_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace tilewright::cpu

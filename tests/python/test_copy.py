@@ -1,0 +1,80 @@
+import itertools
+import random
+import resource
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from tensors import DTYPES, broadcastable, random_shape, random_tensor
+
+import tilewright as tw
+
+
+def test_copy_matches_pytorch_for_every_pair_of_dtypes():
+    rng = random.Random(0)
+    for source, target in [*itertools.product(DTYPES, DTYPES)] * 3:
+        shape = random_shape(rng)
+        # Values that float32 holds exactly, because PyTorch rounds float64 to half precision twice.
+        x = random_tensor(rng, broadcastable(rng, shape), source)
+        x.copy_(x.float())
+        out = random_tensor(rng, shape, target)
+        assert torch.equal(tw.copy(x, out=out), x.to(target).expand(shape))
+
+
+def test_conversions_round_once_and_keep_integers_whole():
+    assert tw.cast(np.array([1 + 2**-11 + 2**-40]), "float16").item() == 1 + 2**-10
+    assert tw.cast(torch.tensor([257 * 2**50 + 1]), "bfloat16").item() == 258 * 2**50
+    assert tw.scale(np.array([2**60 + 1]), 3).item() == 3 * 2**60 + 3
+    assert tw.cast(np.array([2], np.uint8).view(bool), "int32").item() == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "bf16", torch.bfloat16, ml_dtypes.bfloat16])
+def test_a_dtype_may_be_named_in_any_way(dtype):
+    assert tw.cast(np.ones(2), dtype).dtype == ml_dtypes.bfloat16
+
+
+def test_scale_between_dtypes():
+    rng = random.Random(0)
+    for source, target in itertools.product(DTYPES[1:], DTYPES):
+        x = random_tensor(rng, random_shape(rng), source)
+        x.copy_(x.float().round())
+        out = random_tensor(rng, x.shape, target)
+        assert torch.equal(tw.scale(x, 0.75, 2, out=out), (x.double() * 0.75 + 2).to(target))
+    assert tw.scale(torch.tensor([3]), 0.5).dtype == torch.float32
+    assert np.signbit(tw.scale(np.zeros(1), -1.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int16])
+def test_copies_larger_than_the_cache(dtype):
+    x = (100 * torch.randn(3000, 2600)).half()
+    for view in (x, x.T, x[:, 1:], x[:, ::2], x.view(-1, 3).T):
+        assert torch.equal(tw.copy(view, out=torch.empty(view.shape, dtype=dtype)), view.to(dtype))
+
+
+def test_a_stride_of_a_billion_elements(tmp_path):
+    cache = np.memmap(tmp_path / "cache", np.float16, "w+", shape=(5, 2**30))[:, :8]
+    tw.copy(np.arange(5.0)[:, None], out=cache)
+    assert cache[:, 7].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_large_fresh_result_takes_few_page_faults():
+    with open("/sys/kernel/mm/transparent_hugepage/enabled") as setting:
+        if "[never]" in setting.read():
+            pytest.skip("huge pages are off")
+    x = torch.ones(1 << 25)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    tw.copy(x)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < x.nbytes / 4096 / 4
+
+
+def test_bad_input():
+    x = torch.ones(3)
+    with pytest.raises(ValueError, match=r"copy: src must broadcast to \[2\], got \[3\]"):
+        tw.copy(x, out=torch.ones(2))
+    with pytest.raises(TypeError, match="cast: dtype must be one of"):
+        tw.cast(x, "complex64")
+    with pytest.raises(TypeError, match="cast: out must be float16, got float32"):
+        tw.cast(x, torch.float16, out=x)
+    with pytest.raises(TypeError, match="scale: factor must be a plain number"):
+        tw.scale(x, x)
