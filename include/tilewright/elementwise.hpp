@@ -16,16 +16,17 @@ void apply(Op op, std::span<const Operand> operands, const TensorView& out,
 /// The dtype and shape that apply gives.
 TensorSpec result_of(Op op, std::span<const Operand> operands);
 
-#define TILEWRIGHT_UNARY(name)                                                                    \
-  inline Expr name(const Expr& x) { return {Op::name, {x}}; }                                     \
-  inline void name(const Operand& x, const TensorView& out, Context& context = default_context()) { \
-    apply(Op::name, {&x, 1}, out, context);                                                       \
+#define TILEWRIGHT_UNARY(name)                                \
+  inline Expr name(const Expr& x) { return {Op::name, {x}}; } \
+  inline void name(const Operand& x, const TensorView& out,   \
+                   Context& context = default_context()) {    \
+    apply(Op::name, {&x, 1}, out, context);                   \
   }
-#define TILEWRIGHT_BINARY(name)                                                  \
-  inline Expr name(const Expr& a, const Expr& b) { return {Op::name, {a, b}}; }  \
-  inline void name(const Operand& a, const Operand& b, const TensorView& out,    \
-                   Context& context = default_context()) {                       \
-    apply(Op::name, std::array{a, b}, out, context);                             \
+#define TILEWRIGHT_BINARY(name)                                                 \
+  inline Expr name(const Expr& a, const Expr& b) { return {Op::name, {a, b}}; } \
+  inline void name(const Operand& a, const Operand& b, const TensorView& out,   \
+                   Context& context = default_context()) {                      \
+    apply(Op::name, std::array{a, b}, out, context);                            \
   }
 #define TILEWRIGHT_OPERATOR(name, symbol) \
   TILEWRIGHT_BINARY(name)                 \

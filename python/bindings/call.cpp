@@ -2,9 +2,10 @@
 
 #include <atomic>
 
-#include "core/view.hpp"
+#include "core/loop_nest.hpp"
 #include "core/workspace.hpp"
 #include "ops/arguments.hpp"
+#include "result_pool.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -83,14 +84,15 @@ Operand Call::operand(std::string_view name, nb::handle object) {
 
 Scalar Call::scalar(std::string_view name, nb::handle object) const {
   const auto number = to_scalar(op_, object);
-  if (!number) fail<TypeError>(name, " must be a plain number, got ", nb::inst_name(object).c_str());
+  if (!number)
+    fail<TypeError>(name, " must be a plain number, got ", nb::inst_name(object).c_str());
   return *number;
 }
 
 Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides) {
   if (!out.is_none()) return {view_of("out", out, true), nb::borrow(out), false};
   Arguments(op_).shape("the result", sizes);
-  const Dims layout = strides != nullptr ? *strides : contiguous_strides(sizes);
+
   const bool is_torch = torch::is_tensor(first_);
   if (!is_torch && !numpy::is_array(first_)) {
     if (nb::object importer = dlpack::importer_for(first_); !importer.is_none())
@@ -98,11 +100,21 @@ Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* 
   }
   // NumPy lends the memory for other libraries too, and has no bfloat16 of its own.
   const DType held = importer_.is_valid() && dtype == DType::bf16 ? DType::i16 : dtype;
-  nb::object fresh = (is_torch ? torch::empty : numpy::empty)(sizes, layout, held);
-  TensorView view = view_of("the result", fresh, true);
+  TensorView view{nullptr,  0,     held,
+                  Device{}, sizes, strides != nullptr ? *strides : contiguous_strides(sizes)};
+  const int64_t bytes = element_count(sizes) * size_of(dtype);
+  nb::object owner;
+  if (bytes >= kSmallestPooledResult) owner = take_result_memory(bytes, view.storage);
+  nb::object fresh = (is_torch ? torch::create : numpy::create)(view, owner);
+  view.storage = is_torch ? torch::data_of(fresh) : numpy::view({op_, "the result"}, fresh).storage;
   view.dtype = dtype;
-  advise_huge_pages(view.storage, element_count(sizes) * size_of(dtype));
+  advise_huge_pages(view.storage, owner.is_valid() ? 0 : bytes);
   return {view, std::move(fresh), true};
+}
+
+Result Call::output_like(nb::handle out, const TensorView& source, DType dtype) {
+  const Dims strides = strides_like(source.sizes, std::array{&source});
+  return output(out, source.sizes, dtype, &strides);
 }
 
 nb::object Call::finish(const Result& result) const {

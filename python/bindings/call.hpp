@@ -42,6 +42,9 @@ class Call {
   // `out` itself unless it is None, and otherwise a fresh tensor: row-major, or with these strides.
   Result output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides = nullptr);
 
+  // A fresh result is like `source` in shape and in the order of its axes.
+  Result output_like(nb::handle out, const TensorView& source, DType dtype);
+
   // Runs op(context) without the GIL.
   template <class Op>
   void run(const Op& op) const {

@@ -8,11 +8,13 @@ namespace {
 std::vector<Operand> to_operands(Call& call, const nb::tuple& arguments) {
   std::vector<Operand> operands;
   operands.reserve(arguments.size());
-  for (const nb::handle argument : arguments) operands.push_back(call.operand("an operand", argument));
+  for (const nb::handle argument : arguments)
+    operands.push_back(call.operand("an operand", argument));
   return operands;
 }
 
-Result output_of(Call& call, const ElementwiseCall& elementwise, std::size_t output, nb::handle out) {
+Result output_of(Call& call, const ElementwiseCall& elementwise, std::size_t output,
+                 nb::handle out) {
   if (!out.is_none()) return call.output(out, {}, {});
   const TensorSpec spec = elementwise.result(output);
   const Dims strides = elementwise.strides_for(spec.sizes);
@@ -93,16 +95,10 @@ nb::object call_fused(const Fused& fused, const nb::tuple& arguments, const nb::
   return nb::tuple(objects);
 }
 
-// Like the source in shape and in the order of its axes.
-Result output_like(Call& call, nb::handle out, const TensorView& source, DType dtype) {
-  const Dims strides = strides_like(source.sizes, std::array{&source});
-  return call.output(out, source.sizes, dtype, &strides);
-}
-
 nb::object call_copy(nb::handle source, std::optional<int> dtype, nb::handle out) {
   Call call(dtype ? "cast" : "copy");
   const TensorView from = call.input(dtype ? "x" : "src", source);
-  const Result result = dtype ? output_like(call, out, from, static_cast<DType>(*dtype))
+  const Result result = dtype ? call.output_like(out, from, static_cast<DType>(*dtype))
                               : call.output(out, from.sizes, from.dtype);
   if (dtype) Arguments("cast").output("out", result.view, static_cast<DType>(*dtype), from.sizes);
   call.run([&](Context& on) { copy(from, result.view, on); });
@@ -114,7 +110,7 @@ nb::object call_scale(nb::handle x, nb::handle factor, nb::handle bias, nb::hand
   const TensorView from = call.input("x", x);
   const Scalar times = call.scalar("factor", factor);
   const Scalar plus = call.scalar("bias", bias);
-  const Result result = output_like(call, out, from, scale_dtype(from.dtype, times, plus));
+  const Result result = call.output_like(out, from, scale_dtype(from.dtype, times, plus));
   call.run([&](Context& on) { scale(from, times, plus, result.view, on); });
   return call.finish(result);
 }
@@ -126,9 +122,10 @@ void bind_elementwise(nb::module_& module) {
       .def_static("input", &Expr::input)
       .def("cast", [](const Expr& self, int dtype) { return self.to(static_cast<DType>(dtype)); });
   nb::class_<Fused>(module, "Fused")
-      .def("__init__", [](Fused* self, const nb::tuple& outputs) {
-        new (self) Fused(to_expressions(outputs, nb::none()));
-      })
+      .def("__init__",
+           [](Fused* self, const nb::tuple& outputs) {
+             new (self) Fused(to_expressions(outputs, nb::none()));
+           })
       .def("run", call_fused);
   module.def("op_codes", [] {
     nb::dict codes;

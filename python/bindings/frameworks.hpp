@@ -30,14 +30,15 @@ struct Name {
   }
 };
 
-// Every view() may store in `owner` an object that must outlive the view.
+// Every view() may store in `owner` an object that must outlive the view. Every create() makes a
+// tensor with a view's layout: in new memory, or in the view's if an `owner` keeps that alive.
 
 namespace numpy {
 void initialise();
 bool is_array(nb::handle object);
 bool is_scalar(nb::handle object);
 TensorView view(Name name, nb::handle array);
-nb::object empty(const Dims& sizes, const Dims& strides, DType dtype);
+nb::object create(const TensorView& layout, nb::handle owner);
 }  // namespace numpy
 
 namespace dlpack {
@@ -54,7 +55,8 @@ nb::object export_view(const TensorView& view, nb::handle owner);
 namespace torch {
 bool is_tensor(nb::handle object);
 TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner);
-nb::object empty(const Dims& sizes, const Dims& strides, DType dtype);
+nb::object create(const TensorView& layout, nb::handle owner);
+void* data_of(nb::handle tensor);
 // Tells autograd that a tensor was changed in place.
 void mark_written(nb::handle tensor);
 // Finds PyTorch if it has been imported since the last call.

@@ -5,6 +5,7 @@ namespace tilewright::python {
 
 void bind_attention(nb::module_& module);
 void bind_elementwise(nb::module_& module);
+void bind_indexing(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 namespace {
@@ -57,5 +58,6 @@ NB_MODULE(_native, module) {
   bind_system(module);
   bind_attention(module);
   bind_elementwise(module);
+  bind_indexing(module);
   bind_tools(module);
 }

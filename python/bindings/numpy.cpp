@@ -47,14 +47,16 @@ bool is_array(nb::handle object) { return PyArray_Check(object.ptr()); }
 
 // A long double is left out: it does not turn into a Python number.
 bool is_scalar(nb::handle object) {
-  return PyArray_IsScalar(object.ptr(), Generic) && !PyArray_IsScalar(object.ptr(), LongDouble) && !PyArray_IsScalar(object.ptr(), CLongDouble);
+  return PyArray_IsScalar(object.ptr(), Generic) && !PyArray_IsScalar(object.ptr(), LongDouble) &&
+         !PyArray_IsScalar(object.ptr(), CLongDouble);
 }
 
 TensorView view(Name name, nb::handle object) {
   auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
   const auto dtype = decode(array);
   if (!dtype) {
-    name.fail<TypeError>(" has the unsupported dtype ", nb::str(nb::handle(object.attr("dtype"))).c_str());
+    name.fail<TypeError>(" has the unsupported dtype ",
+                         nb::str(nb::handle(object.attr("dtype"))).c_str());
   }
   if (!PyArray_CheckExact(array) && nb::hasattr(object, "_mask")) {
     name.fail<TypeError>(" must be a plain array, got a masked one");
@@ -74,16 +76,20 @@ TensorView view(Name name, nb::handle object) {
   return result;
 }
 
-nb::object empty(const Dims& sizes, const Dims& strides, DType dtype) {
+nb::object create(const TensorView& layout, nb::handle owner) {
+  const Dims& sizes = layout.sizes;
   std::array<npy_intp, kMaxRank> shape{};
   std::array<npy_intp, kMaxRank> byte_strides{};
   for (int axis = 0; axis < sizes.size(); ++axis) {
     shape[axis] = sizes[axis];
-    byte_strides[axis] = strides[axis] * size_of(dtype);
+    byte_strides[axis] = layout.strides[axis] * size_of(layout.dtype);
   }
-  PyObject* array = PyArray_NewFromDescr(&PyArray_Type, encode(dtype), sizes.size(), shape.data(),
-                                         byte_strides.data(), nullptr, 0, nullptr);
+  PyObject* array = PyArray_NewFromDescr(&PyArray_Type, encode(layout.dtype), sizes.size(),
+                                         shape.data(), byte_strides.data(), layout.storage,
+                                         owner.is_valid() ? NPY_ARRAY_WRITEABLE : 0, nullptr);
   if (array == nullptr) throw nb::python_error();
+  if (owner.is_valid())
+    PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array), owner.inc_ref().ptr());
   return nb::steal(array);
 }
 

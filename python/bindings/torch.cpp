@@ -50,6 +50,7 @@ struct Module {
         is_grad_enabled(torch.attr("is_grad_enabled")),
         increment_version(torch.attr("autograd").attr("graph").attr("increment_version")),
         to_dlpack(torch.attr("utils").attr("dlpack").attr("to_dlpack")),
+        from_dlpack(torch.attr("from_dlpack")),
         cpu(torch.attr("device")("cpu")) {
     for (const DType dtype : kDTypes)
       dtypes[static_cast<int>(dtype)] = torch.attr(to_text(dtype).c_str());
@@ -61,7 +62,8 @@ struct Module {
     }
   }
 
-  nb::object tensor_type, empty_strided, is_grad_enabled, increment_version, to_dlpack, cpu;
+  nb::object tensor_type, empty_strided, is_grad_enabled, increment_version, to_dlpack, from_dlpack,
+      cpu;
   std::array<nb::object, kDTypes.size()> dtypes;
   decltype(dlpack::ExchangeTable::describe) describe = nullptr;
   nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
@@ -127,15 +129,18 @@ TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner)
   return dlpack::view(name, described);
 }
 
-nb::object empty(const Dims& sizes, const Dims& strides, DType dtype) {
-  try {
-    return module->empty_strided(to_tuple(sizes), to_tuple(strides),
-                                 nb::arg("dtype") = module->dtypes[static_cast<int>(dtype)],
-                                 nb::arg("device") = module->cpu);
-  } catch (const nb::python_error& error) {
-    if (std::string_view(error.what()).find("allocate memory") == std::string_view::npos) throw;
-    throw std::bad_alloc();
-  }
+nb::object create(const TensorView& layout, nb::handle owner) {
+  if (owner.is_valid()) return module->from_dlpack(dlpack::export_view(layout, owner));
+  return module->empty_strided(to_tuple(layout.sizes), to_tuple(layout.strides),
+                               nb::arg("dtype") = module->dtypes[static_cast<int>(layout.dtype)],
+                               nb::arg("device") = module->cpu);
+}
+
+void* data_of(nb::handle tensor) {
+  dlpack::Tensor described;
+  if (module->describe == nullptr) return PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
+  if (module->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+  return static_cast<std::byte*>(described.data) + described.byte_offset;
 }
 
 void mark_written(nb::handle tensor) { module->increment_version(tensor); }

@@ -22,10 +22,19 @@ T = TypeVar("T", bound=Tensor)
 
 def integer(op: str, name: str, value: Any) -> int:
     """`value` as an int, clamped to what C++ can hold; the op then checks its range."""
+    if type(value) is int and -1000 < value < 1000:  # The usual case, in a third of the time.
+        return value
     try:
         return max(-(2**63), min(operator.index(value), 2**63 - 1))
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}") from None
+
+
+def choice(op: str, name: str, value: object, choices: tuple[object, ...]) -> int:
+    """The position of `value` among the choices."""
+    if value not in choices:
+        raise ValueError(f"{op}: {name} must be one of {choices}, got {value!r}")
+    return choices.index(value)
 
 
 def real(op: str, name: str, value: Any) -> float:
@@ -40,4 +49,6 @@ def dtype_code(op: str, dtype: Any) -> int:
     try:
         return _DTYPE_CODES[_DTYPE_ALIASES.get(name, name)]
     except KeyError:
-        raise TypeError(f"{op}: dtype must be one of {', '.join(_DTYPE_CODES)}, got {dtype!r}") from None
+        raise TypeError(
+            f"{op}: dtype must be one of {', '.join(_DTYPE_CODES)}, got {dtype!r}"
+        ) from None

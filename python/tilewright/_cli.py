@@ -8,7 +8,7 @@ from pathlib import Path
 import tilewright as tw
 from tilewright import _native
 
-_BENCH_FAMILIES = ("prefill", "decode", "broadcast", "fuse", "copy")
+_BENCH_FAMILIES = ("prefill", "decode", "broadcast", "fuse", "copy", "index")
 
 
 def _info(_: argparse.Namespace) -> int:

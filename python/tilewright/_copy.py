@@ -23,7 +23,9 @@ def cast(x: Tensor | _native.Expr, dtype: Any, *, out: Tensor | None = None) -> 
     return _native.copy(x, code, out)
 
 
-def scale(x: Tensor | _native.Expr, factor: float, bias: float = 0.0, *, out: Tensor | None = None) -> Any:
+def scale(
+    x: Tensor | _native.Expr, factor: float, bias: float = 0.0, *, out: Tensor | None = None
+) -> Any:
     """x * factor + bias. `out` may have any dtype; the result is converted as by `copy`."""
     if isinstance(x, _native.Expr):
         return add(mul(x, factor), bias, out=out) if bias else mul(x, factor, out=out)

@@ -75,7 +75,9 @@ def mul(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> An
     return apply(_OPS["mul"], (a, b, *more), out)
 
 
-def gelu(x: Operand, *, approximate: Literal["none", "tanh"] = "none", out: Tensor | None = None) -> Any:
+def gelu(
+    x: Operand, *, approximate: Literal["none", "tanh"] = "none", out: Tensor | None = None
+) -> Any:
     """x times the normal distribution function of x, or its approximation by tanh."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
@@ -87,7 +89,9 @@ def where(cond: Operand, a: Operand, b: Operand, *, out: Tensor | None = None) -
     return apply(_OPS["where"], (cond, a, b), out)
 
 
-def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None, *, out: Tensor | None = None) -> Any:
+def clamp(
+    x: Operand, min: Operand | None = None, max: Operand | None = None, *, out: Tensor | None = None
+) -> Any:
     """minimum(maximum(x, min), max). One of the bounds may be None."""
     if min is None:
         if max is None:

@@ -19,10 +19,16 @@ def _reflected(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 def _give_expressions_operators() -> None:
     arithmetic: dict[str, Callable[[Any, Any], Any]] = {
-        "add": ops.add, "sub": ops.sub, "mul": ops.mul, "truediv": ops.div, "pow": ops.pow,
+        "add": ops.add,
+        "sub": ops.sub,
+        "mul": ops.mul,
+        "truediv": ops.div,
+        "pow": ops.pow,
     }
     methods: dict[str, object] = {"bool": _refuse_branch, "array_ufunc": None}
-    methods |= {name: getattr(ops, name) for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")}
+    methods |= {
+        name: getattr(ops, name) for name in ("neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
+    }
     methods |= arithmetic | {f"r{name}": _reflected(op) for name, op in arithmetic.items()}
     # `where` takes only bool, so these refuse what would need to be bitwise.
     methods["invert"] = lambda a: ops.where(a, False, True)
@@ -62,7 +68,9 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
         if outputs is None:
             return expression.run(inputs, (out,))[0]
         if out is not None and not isinstance(out, (tuple, list)):
-            raise TypeError(f"fuse: out must be a tuple of {outputs} tensors, got {type(out).__name__}")
+            raise TypeError(
+                f"fuse: out must be a tuple of {outputs} tensors, got {type(out).__name__}"
+            )
         return expression.run(inputs, (None,) * outputs if out is None else tuple(out))
 
     return fused

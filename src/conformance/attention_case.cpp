@@ -35,10 +35,11 @@ void AttentionCase::add_random_options() {
     // Scattered holes, or padding that hides whole blocks.
     const double density = random.pick({0.1, 0.7, 1.0});
     const int64_t padding = random.chance(0.5) ? random.between(0, shape.keys) : 0;
-    options.mask =
-        keep(harness_.tensor(DType::boolean, harness_.broadcastable(per_score)).fill([&](const Dims& at) {
-          return (at.size() == 0 || at[at.size() - 1] >= padding) && random.chance(density);
-        }));
+    options.mask = keep(harness_.tensor(DType::boolean, harness_.broadcastable(per_score))
+                            .fill([&](const Dims& at) {
+                              return (at.size() == 0 || at[at.size() - 1] >= padding) &&
+                                     random.chance(density);
+                            }));
   }
   options.causal =
       random.pick({Causal::none, Causal::none, Causal::bottom_right, Causal::top_left});

@@ -8,6 +8,7 @@ namespace tilewright::conformance {
 void check_attention(Harness& harness);
 void check_elementwise(Harness& harness);
 void check_copy(Harness& harness);
+void check_indexing(Harness& harness);
 
 namespace {
 
@@ -16,7 +17,9 @@ struct Family {
   void (*check)(Harness&);
 };
 
-constexpr std::array kFamilies{Family{"attention", check_attention}, Family{"elementwise", check_elementwise}, Family{"copy", check_copy}};
+constexpr std::array kFamilies{Family{"attention", check_attention},
+                               Family{"elementwise", check_elementwise}, Family{"copy", check_copy},
+                               Family{"indexing", check_indexing}};
 
 }  // namespace
 

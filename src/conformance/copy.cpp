@@ -10,8 +10,11 @@ void check_one(Harness& harness, const TensorView& source, const GuardedTensor& 
                std::optional<TensorView> part = {}) {
   const TensorView target = part.value_or(out.view());
   const GuardedTensor expected = harness.tensor(target.dtype, target.sizes, Layout::contiguous);
-  const bool goes_through_int32 = is_floating(source.dtype) && !is_floating(target.dtype) && target.dtype != DType::i64 && target.dtype != DType::boolean;
-  reference::map([&](auto x) { return goes_through_int32 && !(std::abs(x[0]) < 0x1p31L) ? -0x1p31L : x[0]; }, {&source, 1}, expected);
+  const bool goes_through_int32 = is_floating(source.dtype) && !is_floating(target.dtype) &&
+                                  target.dtype != DType::i64 && target.dtype != DType::boolean;
+  reference::map(
+      [&](auto x) { return goes_through_int32 && !(std::abs(x[0]) < 0x1p31L) ? -0x1p31L : x[0]; },
+      {&source, 1}, expected);
   harness.check("copy", "copy" + describe(std::array{source, target}), {{out, expected, {}, part}},
                 [&](Context& context) { copy(source, target, context); });
 }
@@ -21,7 +24,8 @@ void check_dtype_pairs(Harness& harness) {
     for (const DType to : kAllDTypes) {
       for (int round = 0; round < harness.cases(from == to ? 30 : 4); ++round) {
         const Dims sizes = harness.shape(from == to ? 20000 : 3000);
-        const GuardedTensor source = harness.varied(from, round % 4 == 3 ? harness.broadcastable(sizes) : sizes);
+        const GuardedTensor source =
+            harness.varied(from, round % 4 == 3 ? harness.broadcastable(sizes) : sizes);
         check_one(harness, source, harness.tensor(to, sizes));
       }
     }
@@ -36,7 +40,8 @@ void check_transposes(Harness& harness) {
     const int64_t wide = random.between(16, 300);
     const Dims sizes = random.chance(0.5) ? Dims{2, narrow, wide} : Dims{2, wide, narrow};
     const GuardedTensor source = harness.uniform(dtype, sizes, 0, 255, Layout::contiguous);
-    check_one(harness, transpose(source, 1, 2), harness.tensor(dtype, {2, sizes[2], sizes[1]}, Layout::contiguous));
+    check_one(harness, transpose(source, 1, 2),
+              harness.tensor(dtype, {2, sizes[2], sizes[1]}, Layout::contiguous));
   }
 }
 
@@ -55,11 +60,13 @@ void check_half(Harness& harness, DType dtype) {
     near.fill([&](const Dims& at) {
       const double low = value_of(at[0]);
       // Past the largest value, the next would be as far away as the one before.
-      const double high = std::isinf(value_of(at[0] + 1)) ? 2 * low - value_of(at[0] - 1) : value_of(at[0] + 1);
+      const double high =
+          std::isinf(value_of(at[0] + 1)) ? 2 * low - value_of(at[0] - 1) : value_of(at[0] + 1);
       const double middle = (low + high) / 2;
       const double towards = std::array{low, middle, high}[at[1]];
-      return wide == DType::f64 ? std::nextafter(middle, towards)
-                                : std::nextafter(static_cast<float>(middle), static_cast<float>(towards));
+      return wide == DType::f64
+                 ? std::nextafter(middle, towards)
+                 : std::nextafter(static_cast<float>(middle), static_cast<float>(towards));
     });
     check_one(harness, near, harness.tensor(dtype, {65536, 3}, Layout::contiguous));
   }

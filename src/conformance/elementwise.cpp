@@ -11,7 +11,9 @@ namespace {
 
 using Values = std::span<const Number>;
 
-bool needs_floats(Op op) { return (op >= Op::exp && op <= Op::gelu_tanh && op != Op::relu) || op == Op::div; }
+bool needs_floats(Op op) {
+  return (op >= Op::exp && op <= Op::gelu_tanh && op != Op::relu) || op == Op::div;
+}
 
 // The bounds in docs/elementwise.md, in units in the last place.
 Tolerance tolerance_of(Op op, DType dtype) {
@@ -22,21 +24,30 @@ Tolerance tolerance_of(Op op, DType dtype) {
   if (op == Op::tanh || op == Op::sigmoid || op == Op::silu || is_gelu) ulps = 4;
   // The reference rounds twice on its way to float64.
   const double relative = is_wide ? std::max(ulps, 1) * 0x1p-52 : ulps * 0x1p-23;
-  const double floor = is_gelu ? (is_wide ? 1e-16 : 5e-8) : op == Op::silu ? 1e-36 : is_wide ? 0x1p-1074 : 0x1p-149;
+  const double floor = is_gelu          ? (is_wide ? 1e-16 : 5e-8)
+                       : op == Op::silu ? 1e-36
+                       : is_wide        ? 0x1p-1074
+                                        : 0x1p-149;
   if (size_of(dtype) > 2) return {floor, relative};
-  return {std::max(floor, dtype == DType::f16 ? 0x1p-24 : 0x1p-133), ulps > 0 ? 2 * rounding_error(dtype) : 0};
+  return {std::max(floor, dtype == DType::f16 ? 0x1p-24 : 0x1p-133),
+          ulps > 0 ? 2 * rounding_error(dtype) : 0};
 }
 
-void check_op(Harness& harness, Op op, const std::vector<GuardedTensor>& inputs, const Dims& sizes) {
+void check_op(Harness& harness, Op op, const std::vector<GuardedTensor>& inputs,
+              const Dims& sizes) {
   const DType dtype = inputs.back().view().dtype;
   const DType result = is_comparison(op) ? DType::boolean : dtype;
   const std::vector<TensorView> views(inputs.begin(), inputs.end());
   const GuardedTensor expected = harness.tensor(result, sizes, Layout::contiguous);
-  reference::map([&](Values x) { return reference::compute(op, !is_floating(dtype), x[0], x[1], x[2]); }, views, expected);
-  const bool in_place = views[0].sizes == sizes && views[0].dtype == result && harness.random().chance(0.2);
+  reference::map(
+      [&](Values x) { return reference::compute(op, !is_floating(dtype), x[0], x[1], x[2]); },
+      views, expected);
+  const bool in_place =
+      views[0].sizes == sizes && views[0].dtype == result && harness.random().chance(0.2);
   const GuardedTensor out = in_place ? inputs[0] : harness.tensor(result, sizes);
   const std::vector<Operand> operands(views.begin(), views.end());
-  harness.check("elementwise", concat(name_of(op), describe(views)), {{out, expected, tolerance_of(op, result)}},
+  harness.check("elementwise", concat(name_of(op), describe(views)),
+                {{out, expected, tolerance_of(op, result)}},
                 [&](Context& context) { apply(op, operands, out, context); });
 }
 
@@ -45,17 +56,22 @@ void check_every_op(Harness& harness) {
   for (int code = 0; code <= static_cast<int>(Op::where); ++code) {
     const auto op = static_cast<Op>(code);
     for (const DType dtype : kAllDTypes) {
-      const bool is_signed_op = op == Op::neg || op == Op::abs || op == Op::sub || op == Op::relu || op == Op::pow;
-      if ((needs_floats(op) && !is_floating(dtype)) || (dtype == DType::boolean && is_signed_op)) continue;
+      const bool is_signed_op =
+          op == Op::neg || op == Op::abs || op == Op::sub || op == Op::relu || op == Op::pow;
+      if ((needs_floats(op) && !is_floating(dtype)) || (dtype == DType::boolean && is_signed_op))
+        continue;
       for (int round = 0; round < harness.cases(5); ++round) {
         // The first round is long enough to test the error bounds.
-        const Dims sizes = round == 0 && is_floating(dtype) ? Dims{harness.cases(20000)} : harness.shape(3000);
+        const Dims sizes =
+            round == 0 && is_floating(dtype) ? Dims{harness.cases(20000)} : harness.shape(3000);
         std::vector<GuardedTensor> inputs;
         for (int i = 0; i < arity_of(op); ++i) {
           const Dims own = i == 0 || round == 0 ? sizes : harness.broadcastable(sizes);
           const bool is_exponent = op == Op::pow && i == 1 && !is_floating(dtype);
-          inputs.push_back(is_exponent ? harness.uniform(dtype, own, -3, 70)
-                                       : harness.varied(op == Op::where && i == 0 ? DType::boolean : dtype, own));
+          inputs.push_back(
+              is_exponent
+                  ? harness.uniform(dtype, own, -3, 70)
+                  : harness.varied(op == Op::where && i == 0 ? DType::boolean : dtype, own));
         }
         if (op != Op::pow && op != Op::where && random.chance(0.5)) std::ranges::reverse(inputs);
         check_op(harness, op, inputs, sizes);
@@ -65,15 +81,19 @@ void check_every_op(Harness& harness) {
 }
 
 // Small whole numbers make every order of evaluation exact.
-GuardedTensor whole_numbers(Harness& harness, DType dtype, const Dims& sizes, std::optional<Layout> layout = {}) {
-  return harness.tensor(dtype, sizes, layout).fill([&](const Dims&) { return harness.random().between(-9, 9); });
+GuardedTensor whole_numbers(Harness& harness, DType dtype, const Dims& sizes,
+                            std::optional<Layout> layout = {}) {
+  return harness.tensor(dtype, sizes, layout).fill([&](const Dims&) {
+    return harness.random().between(-9, 9);
+  });
 }
 
 void check_sums(Harness& harness) {
   Random& random = harness.random();
   for (int round = 0; round < harness.cases(90); ++round) {
     const DType dtype = random.pick({DType::f32, DType::f16, DType::bf16});
-    const Dims sizes{random.between(1, 4), random.between(1, 40), random.pick<int64_t>({3, 7, 64, 131, 300})};
+    const Dims sizes{random.between(1, 4), random.between(1, 40),
+                     random.pick<int64_t>({3, 7, 64, 131, 300})};
     const Layout layout = random.pick({Layout::contiguous, Layout::padded});
     std::vector<GuardedTensor> inputs{whole_numbers(harness, dtype, sizes, layout)};
     for (int64_t more = random.between(1, 7); more > 0; --more) {
@@ -81,7 +101,8 @@ void check_sums(Harness& harness) {
     }
     const std::vector<TensorView> views(inputs.begin(), inputs.end());
     const GuardedTensor expected = harness.tensor(dtype, sizes);
-    reference::map([](Values x) { return std::accumulate(x.begin(), x.end(), Number{0}); }, views, expected);
+    reference::map([](Values x) { return std::accumulate(x.begin(), x.end(), Number{0}); }, views,
+                   expected);
     const GuardedTensor out = random.chance(0.3) ? inputs[0] : harness.tensor(dtype, sizes, layout);
     const std::vector<Operand> operands(views.begin(), views.end());
     harness.check("elementwise", "sum of" + describe(views), {{out, expected}},
@@ -110,12 +131,16 @@ void check_fused(Harness& harness) {
     std::vector<GuardedTensor> expected;
     std::vector<TensorView> outs;
     for (const auto& formula : formulas) {
-      reference::map(formula, std::array<TensorView, 2>{first, second}, expected.emplace_back(harness.tensor(dtype, sizes)));
-      const GuardedTensor out = outs.empty() && round % 2 == 0 ? first : harness.tensor(dtype, sizes);
+      reference::map(formula, std::array<TensorView, 2>{first, second},
+                     expected.emplace_back(harness.tensor(dtype, sizes)));
+      const GuardedTensor out =
+          outs.empty() && round % 2 == 0 ? first : harness.tensor(dtype, sizes);
       expectations.push_back({out, expected.back()});
       outs.push_back(out);
     }
-    harness.check("elementwise", "three outputs of" + describe(std::array<TensorView, 2>{first, second}), expectations,
+    harness.check("elementwise",
+                  "three outputs of" + describe(std::array<TensorView, 2>{first, second}),
+                  expectations,
                   [&](Context& context) { fused({first.view(), second.view()}, outs, context); });
   }
 }

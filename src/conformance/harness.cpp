@@ -70,7 +70,8 @@ std::string run_kernel(const std::string& kernel, const std::vector<Expectation>
 
 std::string describe(std::span<const TensorView> views) {
   std::string text;
-  for (const TensorView& view : views) text += concat(" ", view.dtype, view.sizes, "/", view.strides);
+  for (const TensorView& view : views)
+    text += concat(" ", view.dtype, view.sizes, "/", view.strides);
   return text;
 }
 
@@ -99,10 +100,13 @@ GuardedTensor Harness::varied(DType dtype, const Dims& sizes) {
     if (kind < 0.5) return random_.uniform(-1, 1) * random_.pick({1, 6, 100});
     if (kind < 0.9) {
       // Integers near a power of two, or plain random bits.
-      const std::uint64_t pattern = kind < 0.6 ? (std::uint64_t{257} << random_.between(0, bits - 1)) + random_.between(-1, 1) : random_.bits();
+      const std::uint64_t pattern =
+          kind < 0.6 ? (std::uint64_t{257} << random_.between(0, bits - 1)) + random_.between(-1, 1)
+                     : random_.bits();
       return read_number<Number>(&pattern, dtype);
     }
-    return random_.pick<double>({0, -0.0, 1, -1, 2, -3, 0.5, 1e308, 5e-324, 1e-45, 0x1p31, -0x1p31, kInfinity, -kInfinity, NAN});
+    return random_.pick<double>({0, -0.0, 1, -1, 2, -3, 0.5, 1e308, 5e-324, 1e-45, 0x1p31, -0x1p31,
+                                 kInfinity, -kInfinity, NAN});
   });
 }
 

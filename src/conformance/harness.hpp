@@ -16,8 +16,9 @@ struct Tolerance {
   double relative = 0;
 };
 
-inline constexpr std::array kAllDTypes{DType::f64, DType::f32, DType::f16, DType::bf16, DType::i64,
-DType::i32, DType::i16, DType::i8, DType::u8, DType::boolean};
+inline constexpr std::array kAllDTypes{DType::f64, DType::f32,    DType::f16, DType::bf16,
+                                       DType::i64, DType::i32,    DType::i16, DType::i8,
+                                       DType::u8,  DType::boolean};
 
 // The dtypes, sizes and strides, for a failure's message.
 std::string describe(std::span<const TensorView> views);

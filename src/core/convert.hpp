@@ -14,7 +14,8 @@ namespace tilewright {
 template <class From>
 [[gnu::always_inline]] inline float round_to_odd(From value) {
   if constexpr (std::is_same_v<From, std::int64_t>) {
-    const bool is_exact_in_double = value > -(std::int64_t{1} << 53) && value < std::int64_t{1} << 53;
+    const bool is_exact_in_double = value > -(std::int64_t{1} << 53) && value < std::int64_t{1}
+                                                                                    << 53;
     const std::int64_t shortened = (value | ((value & 0x7ff) + 0x7ff)) & ~std::int64_t{0x7ff};
     return round_to_odd(static_cast<double>(is_exact_in_double ? value : shortened));
   } else if constexpr (std::is_same_v<From, double> || std::is_same_v<From, std::int32_t>) {

@@ -18,6 +18,8 @@ struct Bool {
 template <class T>
 inline constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
+constexpr bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+
 // Calls visit.template operator()<T>() with the storage type of float32, float16 or bfloat16.
 template <class Visitor>
 decltype(auto) visit_narrow_float(DType dtype, Visitor&& visit) {

@@ -129,6 +129,14 @@ TensorView slice(TensorView view, int axis, int64_t start, int64_t count, int64_
   return view;
 }
 
+TensorView select(TensorView view, int axis, int64_t entry) {
+  view = slice(view, axis, entry, 1);
+  for (; axis + 1 < view.rank(); ++axis) view = transpose(view, axis, axis + 1);
+  view.sizes = drop_last(view.sizes, 1);
+  view.strides = drop_last(view.strides, 1);
+  return view;
+}
+
 Dims axes_by_stride(const TensorView& view) {
   Dims axes;
   for (int axis = 0; axis < view.rank(); ++axis) {

@@ -37,6 +37,9 @@ TensorView transpose(TensorView view, int a, int b);
 // Keeps `count` entries of an axis, from `start`, `step` apart.
 TensorView slice(TensorView view, int axis, int64_t start, int64_t count, int64_t step = 1);
 
+// Keeps one entry of an axis, and drops the axis.
+TensorView select(TensorView view, int axis, int64_t entry);
+
 // The axes from the largest stride to the smallest, ties in their own order.
 Dims axes_by_stride(const TensorView& view);
 

@@ -10,9 +10,11 @@ namespace tilewright::cpu {
 class StagedOutput {
  public:
   StagedOutput(const TensorView& output, Context& context)
-      : output_(output), context_(context),
+      : output_(output),
+        context_(context),
         scratch_(context, element_count(output.sizes) * size_of(output.dtype)),
-        view_(tilewright::view(scratch_.data(), output.dtype, output.sizes, strides_like(output.sizes, std::array{&output}))) {}
+        view_(tilewright::view(scratch_.data(), output.dtype, output.sizes,
+                               strides_like(output.sizes, std::array{&output}))) {}
 
   const TensorView& view() const { return view_; }
 

@@ -10,10 +10,16 @@ namespace tilewright::cpu::TW_TARGET {
 void add_attention_kernels(Backend& backend);
 void add_elementwise_kernels(Backend& backend);
 void add_copy_kernels(Backend& backend);
+void add_indexing_kernels(Backend& backend);
 Probes probes();
 
 Target describe() {
-  const auto add_kernels = [](Backend& backend) { add_attention_kernels(backend); add_elementwise_kernels(backend); add_copy_kernels(backend); };
+  const auto add_kernels = [](Backend& backend) {
+    add_attention_kernels(backend);
+    add_elementwise_kernels(backend);
+    add_copy_kernels(backend);
+    add_indexing_kernels(backend);
+  };
   return {TW_TARGET_NAME, kPreference, runs_here(), add_kernels, probes};
 }
 

@@ -15,7 +15,8 @@ int find_transposed_axis(const LoopNest& nest) {
     const int64_t* strides = nest.strides[operand];
     int densest = 0;
     for (int axis = 1; axis < nest.rank; ++axis) {
-      if (strides[axis] != 0 && std::abs(strides[axis]) < std::abs(strides[densest])) densest = axis;
+      if (strides[axis] != 0 && std::abs(strides[axis]) < std::abs(strides[densest]))
+        densest = axis;
     }
     if (densest != 0) return densest;
   }
@@ -42,7 +43,7 @@ Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int6
     : views_(views), nest_(shape, views), elements_(element_count(shape)) {
   const int64_t* sizes = nest_.sizes;
   int64_t columns = elements;
-  if (const int transposed = find_transposed_axis(nest_); transposed != 0) {
+  if (const int transposed = find_transposed_axis(nest_); transposed != 0 && transposed_side > 0) {
     row_axis_ = transposed;
     elements = transposed_side * transposed_side;
     columns = std::max(transposed_side, round_down(elements / sizes[transposed], kSmallTile));
@@ -68,12 +69,14 @@ Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int6
   }
 }
 
-bool Tiling::should_stream() const { return bytes_ >= last_level_cache_bytes() * 3 / 4; }
+// Other cores and other data have their share of the cache too.
+bool exceeds_cache(int64_t bytes) { return bytes >= last_level_cache_bytes() / 3; }
 
 int Tiling::workers(const Context& context, double nanoseconds_per_element) const {
   constexpr double kCachedBytesPerNanosecond = 50;
-  const int wanted = workers_for(context, static_cast<double>(bytes_) / kCachedBytesPerNanosecond +
-                                              static_cast<double>(elements_) * nanoseconds_per_element);
+  const int wanted =
+      workers_for(context, static_cast<double>(bytes_) / kCachedBytesPerNanosecond +
+                               static_cast<double>(elements_) * nanoseconds_per_element);
   return static_cast<int>(std::min<int64_t>(wanted, tile_count_));
 }
 

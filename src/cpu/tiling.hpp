@@ -21,11 +21,16 @@ struct Extent {
   friend bool operator==(Extent, Extent) = default;
 };
 
+// Whether the results of a pass over this much should bypass the cache, because they would only
+// push one another out of it.
+bool exceeds_cache(int64_t bytes);
+
 // The columns of a tile run along the first tensor's memory. Its rows run along the memory of a
 // tensor that lies the other way, if there is one, and otherwise along the next axis.
 class Tiling {
  public:
-  // Tiles have at most `elements`, or a square of `transposed_side`.
+  // Tiles have at most `elements`, or a square of `transposed_side`. A side of 0 always takes the
+  // next axis.
   Tiling(const Dims& shape, std::span<const TensorView* const> views, int64_t elements,
          int64_t transposed_side);
 
@@ -33,11 +38,7 @@ class Tiling {
   int64_t tile_count() const { return tile_count_; }
   int64_t column_stride(int operand) const { return nest_.strides[operand][0]; }
 
-  // The bytes in all tensors, counting a repeated element once.
-  int64_t bytes() const { return bytes_; }
-
-  // Whether results should bypass the cache, because they would only push one another out of it.
-  bool should_stream() const;
+  bool should_stream() const { return exceeds_cache(bytes_); }
 
   int workers(const Context& context, double nanoseconds_per_element) const;
 
@@ -77,7 +78,7 @@ class Tiling {
   int64_t steps_[kMaxRank];
   int64_t tile_count_ = 1;
   int64_t elements_;
-  int64_t bytes_ = 0;
+  int64_t bytes_ = 0;  // In all tensors, counting a repeated element once.
 };
 
 }  // namespace tilewright::cpu

@@ -72,6 +72,13 @@ void Arguments::sizes(std::string_view name, const TensorView& view, const Dims&
   if (view.sizes != expected) fail(name, " must have the shape ", expected, ", got ", view.sizes);
 }
 
+int Arguments::axis(int64_t dim, int rank) const {
+  if (rank == 0) fail<IndexError>("x must have at least one dimension, got none");
+  if (dim < -rank || dim >= rank)
+    fail<IndexError>("dim must be ", -rank, " to ", rank - 1, ", got ", dim);
+  return static_cast<int>(dim < 0 ? dim + rank : dim);
+}
+
 TensorView Arguments::broadcast(std::string_view name, const TensorView& view, const Dims& sizes) {
   input(name, view);
   if (!broadcasts_to(view.sizes, sizes)) {

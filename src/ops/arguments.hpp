@@ -28,6 +28,9 @@ class Arguments {
   void dtype(std::string_view name, const TensorView& view, DType expected) const;
   void sizes(std::string_view name, const TensorView& view, const Dims& expected) const;
 
+  // The axis that `dim` names, counting from the end if it is negative.
+  int axis(int64_t dim, int rank) const;
+
   // Checks an input and returns it broadcast to `sizes`.
   TensorView broadcast(std::string_view name, const TensorView& view, const Dims& sizes);
 

@@ -8,6 +8,9 @@ struct AttentionProblem;
 struct MergeProblem;
 struct ElementwiseProblem;
 struct CopyProblem;
+struct GatherProblem;
+struct ScatterProblem;
+struct NllLossProblem;
 
 // All that one kind of device can run.
 struct Backend {
@@ -15,13 +18,19 @@ struct Backend {
   KernelTable<MergeProblem> merge_attention{"merge_attention"};
   KernelTable<ElementwiseProblem> elementwise{"elementwise"};
   KernelTable<CopyProblem> copy{"copy"};
+  KernelTable<GatherProblem> gather{"gather"};
+  KernelTable<ScatterProblem> scatter{"scatter"};
+  KernelTable<NllLossProblem> nll_loss{"nll_loss"};
 
   std::vector<std::string> kernel_names() const {
     std::vector<std::string> names;
     attention.list(names);
     merge_attention.list(names);
-elementwise.list(names);
-copy.list(names);
+    elementwise.list(names);
+    copy.list(names);
+    gather.list(names);
+    scatter.list(names);
+    nll_loss.list(names);
     return names;
   }
 };

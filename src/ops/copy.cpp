@@ -21,7 +21,8 @@ DType scale_dtype(DType x, Scalar factor, Scalar bias) {
   return type.dtype;
 }
 
-void scale(const TensorView& x, Scalar factor, Scalar bias, const TensorView& out, Context& context) {
+void scale(const TensorView& x, Scalar factor, Scalar bias, const TensorView& out,
+           Context& context) {
   // Integers are widened first, so that the product neither wraps nor loses digits that out holds.
   DType wide = compute_type(x.dtype);
   if (!is_floating(x.dtype)) {

@@ -45,7 +45,8 @@ void detail::map_strips(const StripFunctor& functor, std::span<const TensorView>
     check.fail("expected at most ", kMaxFusedTensors - 1, " inputs, got ", inputs.size());
   }
   check.output("out", out, out.dtype, out.sizes);
-  if (out.device != Device{}) check.fail<NotImplementedError>("functors run on the CPU, got ", out.device);
+  if (out.device != Device{})
+    check.fail<NotImplementedError>("functors run on the CPU, got ", out.device);
   ProgramBuilder builder(check);
   const TensorView* tensors[kMaxFusedTensors] = {&out};
   std::int16_t roots[kMaxFusedTensors];  // The result, then the functor's arguments.
@@ -53,11 +54,12 @@ void detail::map_strips(const StripFunctor& functor, std::span<const TensorView>
   for (std::size_t i = 1; i < count; ++i) {
     tensors[i] = &inputs[i - 1];
     check.broadcast("an input", *tensors[i], out.sizes);
-    roots[i] = builder.cast(builder.load(static_cast<int>(i), *tensors[i]), functor.dtype).instruction;
+    roots[i] =
+        builder.cast(builder.load(static_cast<int>(i), *tensors[i]), functor.dtype).instruction;
   }
   roots[0] = builder.call_functor(functor.dtype).instruction;
-  ElementwiseProblem problem{out.sizes, {tensors, count}, builder.finish({roots, count}),
-                             {roots, 1}, &functor,        {roots + 1, count - 1}};
+  ElementwiseProblem problem{out.sizes,  {tensors, count}, builder.finish({roots, count}),
+                             {roots, 1}, &functor,         {roots + 1, count - 1}};
   if (element_count(out.sizes) == 0) return;
   find_overlap(problem);
   check.backend().elementwise.run(problem, context);

@@ -16,7 +16,8 @@ ElementwiseCall::Typed ElementwiseCall::evaluate(const GraphNode& node,
   if (node.kind == GraphNode::Kind::constant) return {builder_.constant(node.constant), 0};
   if (node.kind == GraphNode::Kind::input) {
     if (node.arguments[0] >= std::ssize(inputs)) {
-      check_.fail<TypeError>("expected at least ", node.arguments[0] + 1, " inputs, got ", inputs.size());
+      check_.fail<TypeError>("expected at least ", node.arguments[0] + 1, " inputs, got ",
+                             inputs.size());
     }
     const Operand& input = inputs[node.arguments[0]];
     if (const auto* number = std::get_if<Scalar>(&input)) return {builder_.constant(*number), 0};
@@ -39,18 +40,21 @@ ElementwiseCall::Typed ElementwiseCall::evaluate(const GraphNode& node,
     arguments[i] = values_[node.arguments[i]].value;
     tensors |= values_[node.arguments[i]].tensors;
   }
-  return {is_cast ? builder_.cast(arguments[0], node.dtype) : builder_.apply(node.op, {arguments, arity}),
+  return {is_cast ? builder_.cast(arguments[0], node.dtype)
+                  : builder_.apply(node.op, {arguments, arity}),
           tensors};
 }
 
 TensorSpec ElementwiseCall::result(std::size_t output) const {
   const auto [value, tensors] = values_[outputs_[output]];
-  const bool is_plain_float = value.type.strength == Strength::number && is_floating(value.type.dtype);
+  const bool is_plain_float =
+      value.type.strength == Strength::number && is_floating(value.type.dtype);
   TensorSpec spec{is_plain_float ? DType::f32 : value.type.dtype, {}};
   for (std::size_t i = 0; i < tensor_count_; ++i) {
     if ((tensors >> i & 1U) == 0) continue;
     const auto sizes = broadcast_shapes(spec.sizes, tensors_[i]->sizes);
-    if (!sizes) check_.fail("operands must broadcast, got ", spec.sizes, " and ", tensors_[i]->sizes);
+    if (!sizes)
+      check_.fail("operands must broadcast, got ", spec.sizes, " and ", tensors_[i]->sizes);
     spec.sizes = *sizes;
   }
   return spec;

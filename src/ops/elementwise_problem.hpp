@@ -42,7 +42,7 @@ struct ElementwiseProblem {
   std::span<const std::int16_t> results;  // For each output, the instruction to convert and store.
   const detail::StripFunctor* functor = nullptr;
   std::span<const std::int16_t> functor_arguments{};
-  bool in_place = false;           // Some output is exactly some input.
+  bool in_place = false;  // Some output is exactly some input.
   bool overlaps_otherwise = false;
 };
 

@@ -51,9 +51,9 @@ class Flattener {
 
 std::string_view name_of(Op op) {
   static constexpr std::array<std::string_view, 26> kNames{
-      "neg",  "abs",       "exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "relu",    "silu",
-      "gelu", "gelu_tanh", "add", "sub", "mul",  "div",   "pow",  "maximum", "minimum", "eq",
-      "ne",   "lt",        "le",  "gt",  "ge",   "where"};
+      "neg",     "abs",  "exp",       "log", "sqrt", "rsqrt", "tanh", "sigmoid", "relu",
+      "silu",    "gelu", "gelu_tanh", "add", "sub",  "mul",   "div",  "pow",     "maximum",
+      "minimum", "eq",   "ne",        "lt",  "le",   "gt",    "ge",   "where"};
   const auto index = static_cast<std::size_t>(op);
   if (index >= kNames.size()) fail<ValueError>("apply", "op must be an Op, got ", index);
   return kNames[index];
@@ -63,7 +63,8 @@ SingleOpGraph::SingleOpGraph(Op op, std::size_t inputs) {
   const bool folds = op == Op::add || op == Op::mul;
   const auto arity = static_cast<std::size_t>(arity_of(op));
   if (inputs < arity || inputs > (folds ? kMaxFolded : arity)) {
-    fail<TypeError>(name_of(op), "expected ", arity, folds ? " to 8" : "", " operands, got ", inputs);
+    fail<TypeError>(name_of(op), "expected ", arity, folds ? " to 8" : "", " operands, got ",
+                    inputs);
   }
   const auto count = static_cast<int>(inputs);
   for (int i = 0; i < count; ++i) nodes_[++output_] = {GraphNode::Kind::input, op, {}, {i}, {}};
@@ -99,7 +100,8 @@ Expr Expr::to(DType dtype) const {
 
 Fused::Fused(const std::vector<Expr>& outputs) {
   if (outputs.empty() || outputs.size() >= kMaxFusedTensors) {
-    fail<ValueError>("fuse", "expected 1 to ", kMaxFusedTensors - 1, " outputs, got ", outputs.size());
+    fail<ValueError>("fuse", "expected 1 to ", kMaxFusedTensors - 1, " outputs, got ",
+                     outputs.size());
   }
   Flattener flattener;
   std::vector<int> numbers;

@@ -13,8 +13,8 @@ struct GraphNode {
   enum class Kind : std::uint8_t { input, constant, cast, apply };
 
   Kind kind;
-  Op op;            // For apply.
-  DType dtype;      // For cast.
+  Op op;             // For apply.
+  DType dtype;       // For cast.
   int arguments[3];  // Earlier nodes, or the number of an input.
   Scalar constant;
 };

@@ -20,7 +20,8 @@ std::int16_t ProgramBuilder::emit(const Instruction& instruction) {
 
 std::int16_t ProgramBuilder::emit_op(Op op, DType dtype,
                                      std::initializer_list<std::int16_t> arguments) {
-  Instruction instruction{Kind::apply, op, dtype, static_cast<std::uint8_t>(arguments.size()), {}, {}};
+  Instruction instruction{Kind::apply, op, dtype, static_cast<std::uint8_t>(arguments.size()),
+                          {},          {}};
   std::ranges::copy(arguments, instruction.arguments);
   return emit(instruction);
 }
@@ -56,7 +57,8 @@ Value ProgramBuilder::call_functor(DType dtype) {
 // In arithmetic, a number beside a half-precision tensor keeps the precision of float32.
 std::int16_t ProgramBuilder::convert(Value value, DType dtype, bool is_arithmetic) {
   if (value.type.dtype == dtype) return value.instruction;
-  const bool stays_wide = is_arithmetic && is_floating(dtype) && value.type.strength != Strength::tensor;
+  const bool stays_wide =
+      is_arithmetic && is_floating(dtype) && value.type.strength != Strength::tensor;
   return emit_cast(value.instruction, stays_wide ? compute_type(dtype) : dtype);
 }
 
@@ -116,7 +118,8 @@ Value ProgramBuilder::apply(Op op, std::span<const Value> arguments) {
   if (const Instruction& exponent = program_[last.instruction];
       op == Op::pow && !is_floating(dtype) && exponent.kind == Kind::constant &&
       exponent.constant.real() < 0) {
-    fail<ValueError>("pow", "an integer's exponent must not be negative, got ", exponent.constant.real());
+    fail<ValueError>("pow", "an integer's exponent must not be negative, got ",
+                     exponent.constant.real());
   }
 
   const bool is_arithmetic = is_any_of(op, {Op::add, Op::sub, Op::mul, Op::div, Op::pow});
@@ -129,7 +132,8 @@ Value ProgramBuilder::apply(Op op, std::span<const Value> arguments) {
     if (is_comparison(op)) {
       const bool is_wide = size_of(dtype) == 8;
       result = emit_op(op, is_wide ? DType::i64 : DType::boolean, {a, b});
-      return {is_wide ? emit_cast(result, DType::boolean) : result, {DType::boolean, type.strength}};
+      return {is_wide ? emit_cast(result, DType::boolean) : result,
+              {DType::boolean, type.strength}};
     }
     result = op == Op::pow ? power(a, b, dtype) : emit_op(op, dtype, {a, b});
   }

@@ -10,7 +10,9 @@
 namespace tilewright {
 
 // 0 for bool, 1 for integers and 2 for floats.
-constexpr int kind_of(DType dtype) { return is_floating(dtype) ? 2 : dtype == DType::boolean ? 0 : 1; }
+constexpr int kind_of(DType dtype) {
+  return is_floating(dtype) ? 2 : dtype == DType::boolean ? 0 : 1;
+}
 
 constexpr DType promote(DType a, DType b) {
   if (a == b) return a;

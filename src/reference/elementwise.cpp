@@ -5,7 +5,9 @@
 namespace tilewright::reference {
 namespace {
 
-Number wrapped(std::uint64_t value) { return static_cast<Number>(static_cast<std::int64_t>(value)); }
+Number wrapped(std::uint64_t value) {
+  return static_cast<Number>(static_cast<std::int64_t>(value));
+}
 
 Number compute_wrapping(Op op, std::int64_t a, std::int64_t b) {
   const auto x = static_cast<std::uint64_t>(a);

@@ -19,8 +19,18 @@ void merge_attention(std::span<const TensorView> outs, std::span<const TensorVie
 // One op on one element. Integer arithmetic wraps at 64 bits.
 Number compute(Op op, bool is_integer, Number a, Number b, Number c);
 
-// out = formula(inputs) for each element. The formula gets at least three values, padded with zeros.
+// out = formula(inputs) for each element. The formula gets at least three values, padded with
+// zeros.
 using Formula = std::function<Number(std::span<const Number>)>;
 void map(const Formula& formula, std::span<const TensorView> inputs, const TensorView& out);
+
+void gather(const TensorView& x, int dim, const TensorView& index, const TensorView& out);
+
+void scatter(const TensorView& x, int dim, const TensorView& index, const TensorView& src,
+             const TensorView& out, Reduce reduce);
+
+// Also gives x's gradient, for a result whose gradient is all ones. x has a samples axis.
+void nll_loss(const TensorView& x, const TensorView& target, const TensorView& out,
+              const TensorView& grad_x, const NllLossOptions& options);
 
 }  // namespace tilewright::reference

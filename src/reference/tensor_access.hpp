@@ -45,7 +45,8 @@ inline void put(const TensorView& view, const Dims& at, Number value) {
       write_as(locate(view, at), value != 0);
     } else if constexpr (std::is_integral_v<T>) {
       const bool fits = value >= -0x1p63L && value < 0x1p63L;
-      write_as(locate(view, at), static_cast<T>(static_cast<std::int64_t>(fits ? value : -0x1p63L)));
+      write_as(locate(view, at),
+               static_cast<T>(static_cast<std::int64_t>(fits ? value : -0x1p63L)));
     } else {
       write_as(locate(view, at), static_cast<T>(value));
     }

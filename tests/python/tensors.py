@@ -32,4 +32,6 @@ def relaid(rng, tensor):
 def random_tensor(rng, shape, dtype):
     if dtype.is_floating_point:
         return relaid(rng, (3 * torch.randn(shape, dtype=torch.float64)).to(dtype))
-    return relaid(rng, torch.randint(*((0, 2) if dtype == torch.bool else (-100, 100)), shape).to(dtype))
+    return relaid(
+        rng, torch.randint(*((0, 2) if dtype == torch.bool else (-100, 100)), shape).to(dtype)
+    )

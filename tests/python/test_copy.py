@@ -68,6 +68,19 @@ def test_a_large_fresh_result_takes_few_page_faults():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < x.nbytes / 4096 / 4
 
 
+@pytest.mark.parametrize("source", [torch.ones(1 << 22), np.ones(1 << 22, np.float32)])
+def test_a_large_results_memory_is_reused_only_once_it_is_dead(source):
+    def address(x):
+        return np.asarray(x).ctypes.data
+
+    part = tw.copy(source)[:8]
+    second = tw.scale(source, 2)
+    assert (part[0], second[0]) == (1, 2)
+    freed = address(part)
+    del part
+    assert address(tw.copy(source)) == freed
+
+
 def test_bad_input():
     x = torch.ones(3)
     with pytest.raises(ValueError, match=r"copy: src must broadcast to \[2\], got \[3\]"):

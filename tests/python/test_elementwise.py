@@ -11,7 +11,21 @@ from torch.testing import assert_close
 import tilewright as tw
 
 UNARY = ["neg", "abs", "exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "relu", "silu", "gelu"]
-BINARY = ["add", "sub", "mul", "div", "pow", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge"]
+BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "maximum",
+    "minimum",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+]
 
 
 def assert_like_pytorch(name, *operands):
@@ -21,8 +35,12 @@ def assert_like_pytorch(name, *operands):
         with pytest.raises((TypeError, ValueError)):
             getattr(tw, name)(*operands)
         return
-    tolerance = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-6}.get(expected.dtype, 1e-12)
-    assert_close(getattr(tw, name)(*operands), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    tolerance = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-6}.get(
+        expected.dtype, 1e-12
+    )
+    assert_close(
+        getattr(tw, name)(*operands), expected, rtol=tolerance, atol=tolerance, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("name", UNARY)
@@ -60,7 +78,9 @@ def test_where_and_clamp_match_pytorch():
     rng = random.Random(0)
     for a, b in itertools.product(DTYPES[:-1], DTYPES[:-1]):
         shape = random_shape(rng, least_rank=2)
-        cond, x, y, z = (random_tensor(rng, broadcastable(rng, shape), t) for t in (torch.bool, a, b, b))
+        cond, x, y, z = (
+            random_tensor(rng, broadcastable(rng, shape), t) for t in (torch.bool, a, b, b)
+        )
         for operands in ((cond, x, y), (cond, x, 2.5), (cond, 1, 0.5)):
             assert_like_pytorch("where", *operands)
         for operands in ((x, y, z), (x, 1, 2.5), (x, None, 4), (x, y, None)):
@@ -71,7 +91,9 @@ def test_where_and_clamp_match_pytorch():
 def test_many_operands_are_rounded_once(dtype):
     rng = random.Random(0)
     for count in range(2, 9):
-        operands = [random_tensor(rng, broadcastable(rng, [3, 5, 200]), dtype) for _ in range(count)]
+        operands = [
+            random_tensor(rng, broadcastable(rng, [3, 5, 200]), dtype) for _ in range(count)
+        ]
         assert torch.equal(tw.add(*operands), sum(x.float() for x in operands).to(dtype))
 
 
@@ -129,7 +151,11 @@ def test_a_fresh_result_keeps_the_inputs_axis_order():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: tw.add(x, x[:2]), ValueError, r"add: operands must broadcast, got \[3\] and \[2\]"),
+        (
+            lambda x: tw.add(x, x[:2]),
+            ValueError,
+            r"add: operands must broadcast, got \[3\] and \[2\]",
+        ),
         (lambda x: tw.add(*[x] * 9), TypeError, "add: expected 2 to 8 operands, got 9"),
         (lambda x: tw.add(1, 2), TypeError, "at least one tensor"),
         (lambda x: tw.add(x, 2**70), ValueError, "fit in int64"),
@@ -156,10 +182,18 @@ def random_formula(rng, depth):
     if depth == 0:
         return rng.choice("xyz")
     a, b, c = (random_formula(rng, rng.randint(0, depth - 1)) for _ in "abc")
-    return rng.choice([
-        f"({a} + {b})", f"({a} * {b})", f"(3 - {a})", f"abs({a})", f"(-{a} / 4)", f"({a} ** 2)",
-        f"m.maximum({a}, {b})", f"m.where(({a} > {b}) & ~({c} == 1), {b}, {c})",
-    ])
+    return rng.choice(
+        [
+            f"({a} + {b})",
+            f"({a} * {b})",
+            f"(3 - {a})",
+            f"abs({a})",
+            f"(-{a} / 4)",
+            f"({a} ** 2)",
+            f"m.maximum({a}, {b})",
+            f"m.where(({a} > {b}) & ~({c} == 1), {b}, {c})",
+        ]
+    )
 
 
 def test_random_fused_expressions_match_pytorch():
@@ -170,7 +204,9 @@ def test_random_fused_expressions_match_pytorch():
         dtypes = rng.choices([torch.float32, torch.float64, torch.int64, torch.int8], k=3)
         inputs = [random_tensor(rng, broadcastable(rng, shape), dtype) for dtype in dtypes]
         ours, theirs = (eval(f"lambda x, y, z: {text}", {"m": module}) for module in (tw, torch))
-        assert_close(tw.fuse(ours)(*inputs), theirs(*inputs), rtol=0, atol=0, equal_nan=True, msg=text)
+        assert_close(
+            tw.fuse(ours)(*inputs), theirs(*inputs), rtol=0, atol=0, equal_nan=True, msg=text
+        )
 
 
 def test_fused_functions_nest_take_numbers_and_swap_in_place():

@@ -49,7 +49,12 @@ class Case:
 
 
 def memory_cases(
-    family: str, name: str, dtype: str, prepare: Callable[[bool], Workload], result_bytes: int, quick: bool = False
+    family: str,
+    name: str,
+    dtype: str,
+    prepare: Callable[[bool], Workload],
+    result_bytes: int,
+    quick: bool = False,
 ) -> Iterator[Case]:
     """The case into a ready output and, if the result is large, into a fresh one."""
     yield Case(family, name, dtype, partial(prepare, False), quick)
@@ -62,12 +67,15 @@ def is_close(expected: Array, tolerance: float = 0) -> Callable[[Array], bool]:
     sample = slice(None, None, max(expected.size >> 20, 1) | 1)
     wanted = expected.flat[sample].astype(np.float64)
     shape, dtype = expected.shape, expected.dtype
-    return lambda result: (result.shape, result.dtype) == (shape, dtype) and np.allclose(
-        result.flat[sample].astype(np.float64), wanted, tolerance, tolerance
+    return lambda result: (
+        (result.shape, result.dtype) == (shape, dtype)
+        and np.allclose(result.flat[sample].astype(np.float64), wanted, tolerance, tolerance)
     )
 
 
-def onnx_peer(nodes: Sequence[tuple[str, str, dict[str, Any]]], inputs: Sequence[Array], out: Array | None) -> Contender | None:
+def onnx_peer(
+    nodes: Sequence[tuple[str, str, dict[str, Any]]], inputs: Sequence[Array], out: Array | None
+) -> Contender | None:
     """Each node is (op, "input input ... output", attributes), as `onnx_model.run_nodes` names them."""
     from onnx.helper import make_node
 

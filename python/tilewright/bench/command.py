@@ -13,7 +13,7 @@ from rich.progress import Progress
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.bench import attention, copy, elementwise, report
+from tilewright.bench import attention, copy, elementwise, indexing, report
 from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
 from tilewright.bench.measure import measure
 
@@ -23,6 +23,7 @@ FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "broadcast": elementwise.broadcast_cases,
     "fuse": elementwise.fuse_cases,
     "copy": copy.cases,
+    "index": indexing.cases,
 }
 
 

@@ -9,7 +9,18 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.bench.case import (
-    FLOATS, Array, Case, Contender, Workload, empty, is_close, memory_cases, numpy_dtype, onnx_peer, random, tensor,
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    empty,
+    is_close,
+    memory_cases,
+    numpy_dtype,
+    onnx_peer,
+    random,
+    tensor,
 )
 
 _FACTOR = 0.37

@@ -8,7 +8,18 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.bench.case import (
-    FLOATS, Array, Case, Contender, Workload, empty, is_close, memory_cases, numpy_dtype, onnx_peer, random, tensor,
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    empty,
+    is_close,
+    memory_cases,
+    numpy_dtype,
+    onnx_peer,
+    random,
+    tensor,
 )
 
 Shapes = Sequence[tuple[int, ...]]
@@ -20,7 +31,10 @@ _SUMS: tuple[Shapes, ...] = (
     ((1, 2048, 3584), (1, 1, 3584), (1, 2048, 1)),
     ((1, 256, 256), (1, 1, 256), (1, 256, 1)),
 )
-_GATES: tuple[Shapes, ...] = (((2048, 4096), (2048, 4096), (4096,)), ((64, 2048), (64, 2048), (2048,)))
+_GATES: tuple[Shapes, ...] = (
+    ((2048, 4096), (2048, 4096), (4096,)),
+    ((64, 2048), (64, 2048), (2048,)),
+)
 
 
 def _compiled(function: Callable[..., Any], inputs: list[Array], out: Array | None) -> Contender:
@@ -48,7 +62,9 @@ def _sum_peers(inputs: list[Array], out: Array | None) -> Peers:
     def pytorch() -> Contender:
         import torch
 
-        return _sum_in_steps(torch.add, [tensor(x) for x in inputs], None if out is None else tensor(out))
+        return _sum_in_steps(
+            torch.add, [tensor(x) for x in inputs], None if out is None else tensor(out)
+        )
 
     def ggml_sum() -> Contender | None:
         from tilewright.bench.ggml_graph import Graph, ggml

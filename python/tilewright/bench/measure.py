@@ -8,7 +8,17 @@ from pathlib import Path
 from statistics import median
 
 from tilewright import _native
-from tilewright.bench.case import OURS, Array, Case, Ceiling, Contender, Workload, as_array, empty, is_installed
+from tilewright.bench.case import (
+    OURS,
+    Array,
+    Case,
+    Ceiling,
+    Contender,
+    Workload,
+    as_array,
+    empty,
+    is_installed,
+)
 
 _TURN_SECONDS = 0.03
 _HOPELESS = 3  # A peer this many times slower than the fastest runs only one round.

@@ -34,8 +34,7 @@ def run_nodes(
 
     def into_out() -> Array:
         session.run_with_iobinding(binding)
-        assert out is not None
-        return out
+        return bound["y"]
 
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -43,7 +42,8 @@ def run_nodes(
             into_fresh()
             return into_fresh
         binding = session.io_binding()
-        for name, array in (feed | {"y": out}).items():
+        bound = feed | {"y": out}  # The binding holds only addresses; this keeps the arrays alive.
+        for name, array in bound.items():
             bind = binding.bind_output if name == "y" else binding.bind_input
             element = helper.np_dtype_to_tensor_dtype(array.dtype)
             bind(name, "cpu", 0, element, array.shape, array.ctypes.data)

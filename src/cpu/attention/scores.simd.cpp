@@ -98,8 +98,9 @@ void ScoreRules::apply_with_keys_in_lanes(float* scores) const {
     if (sequence_.alibi_slopes) {
       const float slope = sequence_.alibi_slopes.number(query);
       const auto position = static_cast<float>(sequence_.position(query.row) - keys_.begin);
-      change_row(scores, count,
-                 [&](int64_t key, F32 s) { return s - slope * magnitude_of(position - key_numbers(key)); });
+      change_row(scores, count, [&](int64_t key, F32 s) {
+        return s - slope * magnitude_of(position - key_numbers(key));
+      });
     }
     if (mask_ != Visible::all) {
       load_rows(rows_of(sequence_.mask, {&query, 1}, &offset), row, 0);

@@ -18,10 +18,12 @@ void run(const CopyProblem& problem, Context& context) {
   }
   const std::array views{&to, &from};
   // A transposed tile reads and writes runs of 512 bytes, and fits in the L2 cache.
-  const int64_t side = std::min<int64_t>(512 / std::max(size_of(from.dtype), size_of(to.dtype)), 256);
+  const int64_t side =
+      std::min<int64_t>(512 / std::max(size_of(from.dtype), size_of(to.dtype)), 256);
   const Tiling tiling(to.sizes, views, kTileElements, side);
   const Stores stores = tiling.should_stream() ? Stores::streaming : Stores::cached;
-  const int workers = tiling.workers(context, tiling.column_stride(1) == size_of(from.dtype) ? 0 : 0.1);
+  const int workers =
+      tiling.workers(context, tiling.column_stride(1) == size_of(from.dtype) ? 0 : 0.1);
   const int64_t spare = spare_bytes(tiling.largest());
   const Scratch scratch(context, workers * spare);
   tiling.share(context, workers, [&](Range tiles, int worker) {

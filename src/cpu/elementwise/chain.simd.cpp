@@ -24,7 +24,8 @@ struct Chain {
     const Instruction& step = problem.program[number];
     if (step.kind != Instruction::Kind::apply) return add_leaf(step, Op::add);
     return (step.op == Op::add || step.op == Op::sub || step.op == Op::mul) &&
-           parse(problem, step.arguments[0]) && add_leaf(problem.program[step.arguments[1]], step.op);
+           parse(problem, step.arguments[0]) &&
+           add_leaf(problem.program[step.arguments[1]], step.op);
   }
 
   bool add_leaf(const Instruction& leaf, Op op) {
@@ -104,7 +105,9 @@ TW_INLINE void run_row(std::span<const Source<T>> sources, T* out, int64_t colum
     put(at, result[0]);
   }
   if (const int64_t rest = columns - at; rest > 0) {
-    evaluate(sources, at, [rest](const T* run, int) TW_INLINE_LAMBDA { return load_first(run, rest); }, result);
+    evaluate(
+        sources, at, [rest](const T* run, int) TW_INLINE_LAMBDA { return load_first(run, rest); },
+        result);
     store_first(out + at, result[0], rest);
   }
 }
@@ -158,9 +161,12 @@ void run_chain(const ElementwiseProblem& problem, Context& context) {
   chain.parse(problem, problem.results[0]);
   const Tiling tiling(problem.shape, problem.tensors, kTileElements, 64);
   const Stores stores = stores_for(problem, tiling);
-  const auto run_typed = visit_narrow_float(problem.tensors[0]->dtype, []<class T>() { return &run_tile<T>; });
+  const auto run_typed =
+      visit_narrow_float(problem.tensors[0]->dtype, []<class T>() { return &run_tile<T>; });
   tiling.share(context, tiling.workers(context, 0.03 * chain.size), [&](Range tiles, int) {
-    tiling.walk(tiles, [&](const Plane* planes, Extent extent) { run_typed(chain, planes, extent, stores); });
+    tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
+      run_typed(chain, planes, extent, stores);
+    });
     if (stores == Stores::streaming) finish_streaming();
   });
 }

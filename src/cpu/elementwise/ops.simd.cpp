@@ -90,7 +90,8 @@ void run(const std::byte* const* arguments, std::byte* out, int64_t bytes) {
   const std::byte* b = arguments[std::min(1, arity_of(Which) - 1)];
   const std::byte* c = arguments[arity_of(Which) - 1];
   for (int64_t at = 0; at < bytes; at += kVectorBytes) {
-    store_bits(out + at, compute<Which>(load_bits<V>(a + at), load_bits<V>(b + at), load_bits<V>(c + at)));
+    store_bits(out + at,
+               compute<Which>(load_bits<V>(a + at), load_bits<V>(b + at), load_bits<V>(c + at)));
   }
 }
 

@@ -21,7 +21,8 @@ class Slots {
     std::int16_t last_use[kMaxInstructions];
     for (std::int16_t i = 0; i < end; ++i) {
       last_use[i] = end;
-      for (const int argument : std::span(program[i].arguments, program[i].arity)) last_use[argument] = i;
+      for (const int argument : std::span(program[i].arguments, program[i].arity))
+        last_use[argument] = i;
     }
     for (const int kept : problem.results) last_use[kept] = end;
     for (const int kept : problem.functor_arguments) last_use[kept] = end;
@@ -30,7 +31,8 @@ class Slots {
     for (std::int16_t i = 0; i < end; ++i) {
       const bool is_leaf = program[i].arity == 0;
       const auto is_free = [i](std::int16_t until) { return until < i; };
-      const auto slot = is_leaf ? count : std::find_if(busy_until, busy_until + count, is_free) - busy_until;
+      const auto slot =
+          is_leaf ? count : std::find_if(busy_until, busy_until + count, is_free) - busy_until;
       count = std::max(count, slot + 1);
       busy_until[slot] = is_leaf ? end : last_use[i];
       of[i] = static_cast<std::int16_t>(slot);
@@ -52,7 +54,9 @@ class Interpreter {
 
   Interpreter(const ElementwiseProblem& problem, const Slots& slots, Extent largest, Stores stores,
               std::byte* scratch)
-      : problem_(problem), stores_(stores), spare_(scratch + slots.count * slot_bytes(slots, largest)) {
+      : problem_(problem),
+        stores_(stores),
+        spare_(scratch + slots.count * slot_bytes(slots, largest)) {
     for (std::size_t i = 0; i < problem.program.size(); ++i) {
       const Instruction& instruction = problem.program[i];
       Step& step = steps_[i];
@@ -60,7 +64,8 @@ class Interpreter {
       step.value = step.slot = scratch + slots.of[i] * slot_bytes(slots, largest);
       step.fetched_from = nullptr;
       if (instruction.kind == Kind::apply) {
-        step.op = strip_op(instruction.op, steps_[instruction.arguments[instruction.arity - 1]].type);
+        step.op =
+            strip_op(instruction.op, steps_[instruction.arguments[instruction.arity - 1]].type);
       } else if (instruction.kind == Kind::constant) {
         std::byte element[8];
         write_scalar(element, step.type, instruction.constant);
@@ -95,7 +100,8 @@ class Interpreter {
     }
     for (std::size_t i = 0; i < problem_.results.size(); ++i) {
       const Step& result = steps_[problem_.results[i]];
-      if (result.value == planes[i].data && is_strip(planes[i], problem_.tensors[i]->dtype, result)) continue;
+      if (result.value == planes[i].data && is_strip(planes[i], problem_.tensors[i]->dtype, result))
+        continue;
       store_strip(result, planes[i], problem_.tensors[i]->dtype);
     }
   }
@@ -113,7 +119,9 @@ class Interpreter {
     return dtype == step.type && is_dense(plane, extent_, size_of(dtype));
   }
 
-  Plane plane_of(const Step& step) const { return dense_plane(step.value, extent_, size_of(step.type)); }
+  Plane plane_of(const Step& step) const {
+    return dense_plane(step.value, extent_, size_of(step.type));
+  }
 
   void forget_loads() {
     for (Step& step : std::span(steps_, problem_.program.size())) step.fetched_from = nullptr;
@@ -123,7 +131,8 @@ class Interpreter {
     if (std::exchange(step.fetched_from, plane.data) == plane.data) return;
     if (may_alias && is_strip(plane, dtype, step)) {
       step.value = plane.data;
-      if (stores_ == Stores::streaming) prefetch_bytes(plane.data, kPrefetchDistance, extent_.count() * size_of(dtype));
+      if (stores_ == Stores::streaming)
+        prefetch_bytes(plane.data, kPrefetchDistance, extent_.count() * size_of(dtype));
       return;
     }
     step.value = step.slot;
@@ -136,24 +145,27 @@ class Interpreter {
       std::memcpy(result.slot, value, extent_.count() * size_of(result.type));
       value = result.slot;
     }
-    transfer_tile(dense_plane(value, extent_, size_of(result.type)), result.type, plane, dtype, extent_,
-                  stores_, spare_);
+    transfer_tile(dense_plane(value, extent_, size_of(result.type)), result.type, plane, dtype,
+                  extent_, stores_, spare_);
   }
 
   void compute(const Instruction& instruction, const Step& step) const {
     const int64_t count = extent_.count();
     if (instruction.kind == Kind::apply) {
       const std::byte* arguments[3];
-      for (int i = 0; i < instruction.arity; ++i) arguments[i] = steps_[instruction.arguments[i]].value;
+      for (int i = 0; i < instruction.arity; ++i)
+        arguments[i] = steps_[instruction.arguments[i]].value;
       step.op(arguments, step.value, count * size_of(step.type));
     } else if (instruction.kind == Kind::cast) {
       const Step& source = steps_[instruction.arguments[0]];
       std::byte* narrow = instruction.dtype == step.type ? step.value : spare_;
       convert_run(source.value, source.type, narrow, instruction.dtype, count, Stores::cached);
-      if (narrow == spare_) convert_run(narrow, instruction.dtype, step.value, step.type, count, Stores::cached);
+      if (narrow == spare_)
+        convert_run(narrow, instruction.dtype, step.value, step.type, count, Stores::cached);
     } else {
       const void* arguments[kMaxFusedTensors];
-      std::ranges::transform(problem_.functor_arguments, arguments, [&](int i) { return steps_[i].value; });
+      std::ranges::transform(problem_.functor_arguments, arguments,
+                             [&](int i) { return steps_[i].value; });
       problem_.functor->call(problem_.functor->functor, arguments, step.value, count);
     }
   }
@@ -170,7 +182,8 @@ double nanoseconds_per_element(std::span<const Instruction> program) {
   for (const Instruction& instruction : program) {
     const Op op = instruction.op;
     const bool is_costly = instruction.kind == Kind::functor ||
-                           (instruction.kind == Kind::apply && ((op >= Op::exp && op <= Op::gelu_tanh) || op == Op::pow));
+                           (instruction.kind == Kind::apply &&
+                            ((op >= Op::exp && op <= Op::gelu_tanh) || op == Op::pow));
     total += is_costly ? 0.5 : 0.05;
   }
   return total;
@@ -187,7 +200,8 @@ void run_strips(const ElementwiseProblem& problem, Context& context) {
   const Extent largest = tiling.largest();
   const Stores stores = stores_for(problem, tiling);
   const int workers = tiling.workers(context, nanoseconds_per_element(problem.program));
-  const int64_t bytes = slots.count * Interpreter::slot_bytes(slots, largest) + spare_bytes(largest);
+  const int64_t bytes =
+      slots.count * Interpreter::slot_bytes(slots, largest) + spare_bytes(largest);
   const Scratch scratch(context, workers * bytes);
 
   std::exception_ptr thrown;  // By a user's functor.
@@ -195,7 +209,8 @@ void run_strips(const ElementwiseProblem& problem, Context& context) {
   tiling.share(context, workers, [&](Range tiles, int worker) {
     Interpreter interpreter(problem, slots, largest, stores, scratch.data() + worker * bytes);
     try {
-      tiling.walk(tiles, [&](const Plane* planes, Extent extent) { interpreter.run_tile(planes, extent); });
+      tiling.walk(
+          tiles, [&](const Plane* planes, Extent extent) { interpreter.run_tile(planes, extent); });
     } catch (...) {
       std::call_once(first_throw, [&] { thrown = std::current_exception(); });
     }

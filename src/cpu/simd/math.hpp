@@ -10,8 +10,6 @@
 
 TW_TARGET_BEGIN
 
-
-
 template <class V>
 inline constexpr bool kIsF32 = std::is_same_v<V, F32>;
 
@@ -52,7 +50,8 @@ TW_INLINE V magnitude_of(V x) {
 template <class V>
 TW_INLINE V with_sign_of(V magnitude, V sign) {
   using Bits = typename Format<V>::Bits;
-  return bit_cast<V>(bit_cast<Bits>(magnitude_of(magnitude)) | (bit_cast<Bits>(sign) & bit_cast<Bits>(-V{})));
+  return bit_cast<V>(bit_cast<Bits>(magnitude_of(magnitude)) |
+                     (bit_cast<Bits>(sign) & bit_cast<Bits>(-V{})));
 }
 
 // For magnitudes well below kWhole.
@@ -114,16 +113,19 @@ TW_INLINE V log(V x) {
   const Bits bits = bit_cast<Bits>(is_subnormal ? x * F::kWhole : x);
   // x = 2^exponent · (1 + f), with 1 + f between √½ and √2.
   const Bits one = bit_cast<Bits>(constant<V>(1));
-  const Bits biased = (bits + one - bit_cast<Bits>(constant<V>(0.7071067811865476))) >> F::kMantissa;
+  const Bits biased =
+      (bits + one - bit_cast<Bits>(constant<V>(0.7071067811865476))) >> F::kMantissa;
   const V f = bit_cast<V>(bits + one - (biased << F::kMantissa)) - 1;
-  V exponent = bit_cast<V>(biased | bit_cast<Bits>(constant<V>(F::kWhole))) - (F::kWhole + F::kBias);
+  V exponent =
+      bit_cast<V>(biased | bit_cast<Bits>(constant<V>(F::kWhole))) - (F::kWhole + F::kBias);
   exponent = is_subnormal ? exponent - F::kMantissa : exponent;
 
   const V half_square = f * f * constant<V>(0.5);
   V cubic;  // log(1 + f) - f + f²/2
   if constexpr (kIsF32<V>) {
-    cubic = f * f * f * polynomial(f, -0.0763449296, 0.12761575, -0.131601825, 0.142017588,
-                                   -0.166233569, 0.200012267, -0.250008196, 0.333333313);
+    cubic = f * f * f *
+            polynomial(f, -0.0763449296, 0.12761575, -0.131601825, 0.142017588, -0.166233569,
+                       0.200012267, -0.250008196, 0.333333313);
   } else {
     const V s = f / (f + 2);  // log(1 + f) = 2·atanh(s)
     const V series = polynomial(s * s, 2.0 / 21, 2.0 / 19, 2.0 / 17, 2.0 / 15, 2.0 / 13, 2.0 / 11,
@@ -162,9 +164,9 @@ TW_INLINE F32 gelu(F32 x) {
   // The normal distribution's tail beyond a is e^(-a²/2) times a smooth function of t.
   const F32 a = min(splat(15), magnitude_of(x));
   const F32 t = 4 / (a + 4);
-  const F32 smooth = t * polynomial(t, 0.0171771403, -0.0661189482, 0.059692461, 0.0173856709,
-                                    0.022212252, 0.0813679472, 0.0739025101, 0.0950896367,
-                                    0.0995463431, 0.0997449905);
+  const F32 smooth =
+      t * polynomial(t, 0.0171771403, -0.0661189482, 0.059692461, 0.0173856709, 0.022212252,
+                     0.0813679472, 0.0739025101, 0.0950896367, 0.0995463431, 0.0997449905);
   const F32 tail = smooth * exp(a * a * -0.5F);
   return x * (x < 0 ? tail : 1 - tail);
 }

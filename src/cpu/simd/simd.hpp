@@ -65,6 +65,10 @@ TW_INLINE void store_first(T* destination, F32 value, int64_t count) {
   store_first_bytes(destination, Stored<T>::encode(value), count * int64_t{sizeof(T)});
 }
 
+// Streamed parts of a cache line are merged only if they arrive together, so the compiler must not
+// interleave them with others.
+TW_INLINE void keep_order() { asm volatile(""); }
+
 // Bypasses the cache, for an address that is a multiple of 16: all that NumPy promises.
 template <class V>
 TW_INLINE void stream_bits(void* destination, V value) {
@@ -73,17 +77,26 @@ TW_INLINE void stream_bits(void* destination, V value) {
   } else if constexpr (sizeof(V) == 16) {
     stream_16(destination, bit_cast<Bytes16>(value));
   } else {
-    Vector<std::uint32_t, sizeof(V) / 8> halves[2];
-    store_bits(halves, value);
-    stream_bits(destination, halves[0]);
-    stream_bits(static_cast<std::byte*>(destination) + sizeof(V) / 2, halves[1]);
+    if constexpr (sizeof(V) == kVectorBytes) {
+      if (reinterpret_cast<std::uintptr_t>(destination) % kVectorBytes == 0) {
+        return store_streaming(destination, bit_cast<U32>(value));
+      }
+    }
+    Bytes16 parts[sizeof(V) / 16];
+    store_bits(parts, value);
+    TW_UNROLL
+    for (std::size_t i = 0; i < sizeof(V) / 16; ++i) {
+      stream_16(static_cast<std::byte*>(destination) + 16 * i, parts[i]);
+      keep_order();
+    }
   }
 }
 
 // Into the L2 cache, which can track more misses than L1. The address need not be valid.
 TW_INLINE void prefetch(const void* address, int64_t bytes_ahead = 0) {
   const std::uintptr_t line = reinterpret_cast<std::uintptr_t>(address) + bytes_ahead;
-  __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(line), 0,
+                     2);  // NOLINT(performance-no-int-to-ptr)
 }
 
 TW_INLINE void prefetch_bytes(const void* address, int64_t bytes_ahead, int64_t bytes) {

@@ -5,7 +5,6 @@
 TW_TARGET_BEGIN
 namespace {
 
-bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
 bool is_narrow_float(DType dtype) { return dtype == DType::f32 || is_half(dtype); }
 
 template <class From, class To>
@@ -58,7 +57,8 @@ void convert_run(const std::byte* from, DType from_dtype, std::byte* to, DType t
   if (is_narrow_float(from_dtype) && is_narrow_float(to_dtype)) {
     return visit_narrow_float(from_dtype, [=]<class From>() {
       visit_narrow_float(to_dtype, [=]<class To>() {
-        convert_floats(reinterpret_cast<const From*>(from), reinterpret_cast<To*>(to), count, stores);
+        convert_floats(reinterpret_cast<const From*>(from), reinterpret_cast<To*>(to), count,
+                       stores);
       });
     });
   }
@@ -104,7 +104,8 @@ void transfer_tile(Plane from, DType from_dtype, Plane to, DType to_dtype, Exten
     transfer_tile(from, from_dtype, converted, to_dtype, extent, Stores::cached, nullptr);
     return move_tile(converted, to, extent, to_size, stores);
   }
-  if (is_dense(from, extent, from_size) && is_dense(to, extent, to_size)) extent = {1, extent.count()};
+  if (is_dense(from, extent, from_size) && is_dense(to, extent, to_size))
+    extent = {1, extent.count()};
   for (int64_t row = 0; row < extent.rows; ++row) {
     convert_run(from.data + row * from.row_stride, from_dtype, to.data + row * to.row_stride,
                 to_dtype, extent.columns, stores);

@@ -137,19 +137,22 @@ void move_into_dense_rows(Plane from, Plane to, Extent extent) {
 
 }  // namespace
 
-void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stores) {
+void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stores,
+                const std::byte* next) {
   constexpr int64_t kShortestStreamed = 128;
   if (stores == Stores::cached || bytes < kShortestStreamed) {
+    if (next != nullptr) prefetch_bytes(next, 0, bytes);
     std::memcpy(to, from, bytes);
     return;
   }
+  const int64_t ahead = next != nullptr ? next - from : kPrefetchDistance;
   int64_t at = -reinterpret_cast<std::intptr_t>(to) & 15;
   if (at > 0) std::memcpy(to, from, at);
   for (; at + kCacheLine <= bytes; at += kCacheLine) {
-    prefetch(from + at, kPrefetchDistance);
+    prefetch(from + at, ahead);
     TW_UNROLL
-    for (int part = 0; part < kCacheLine; part += 16) {
-      stream_16(to + at + part, load_bits<Bytes16>(from + at + part));
+    for (int part = 0; part < kCacheLine; part += kVectorBytes) {
+      stream_bits(to + at + part, load_bits<U32>(from + at + part));
     }
   }
   for (; at + 16 <= bytes; at += 16) stream_16(to + at, load_bits<Bytes16>(from + at));
@@ -164,7 +167,8 @@ void move_tile(Plane from, Plane to, Extent extent, int64_t element_size, Stores
     return move_rows(from, to, extent.rows, extent.columns * element_size, stores);
   }
   visit_size(element_size, [&]<class T>() {
-    (to.column_stride == element_size ? move_into_dense_rows<T> : move_one_by_one<T>)(from, to, extent);
+    (to.column_stride == element_size ? move_into_dense_rows<T> : move_one_by_one<T>)(from, to,
+                                                                                      extent);
   });
 }
 

@@ -29,7 +29,9 @@ inline bool is_dense(const Plane& plane, Extent extent, int64_t element_size) {
          (extent.rows == 1 || plane.row_stride == extent.columns * element_size);
 }
 
-void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stores);
+// Meanwhile prefetches as many bytes from `next`, or by default those further on in `from`.
+void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stores,
+                const std::byte* next = nullptr);
 
 // Copies elements of 1, 2, 4 or 8 bytes as they are.
 void move_tile(Plane from, Plane to, Extent extent, int64_t element_size, Stores stores);

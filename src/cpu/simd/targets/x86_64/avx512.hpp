@@ -90,7 +90,7 @@ TW_INLINE void store_streaming(void* destination, U32 value) {
 }
 
 TW_INLINE void stream_16(void* destination, Bytes16 value) {
-_mm_stream_si128(static_cast<__m128i*>(destination), bit_cast<__m128i>(value));
+  _mm_stream_si128(static_cast<__m128i*>(destination), bit_cast<__m128i>(value));
 }
 
 TW_INLINE void finish_streaming() { _mm_sfence(); }

@@ -1,0 +1,81 @@
+#include "result_pool.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+
+#include "core/workspace.hpp"
+
+namespace tilewright::python {
+namespace {
+
+constexpr int64_t kHugePage = int64_t{2} << 20;
+constexpr int64_t kMostIdleBytes = int64_t{1} << 30;
+constexpr std::size_t kMostIdleBlocks = 4;
+
+class Block {
+ public:
+  explicit Block(int64_t size)
+      : bytes(size),
+        mapping_(mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (mapping_ == MAP_FAILED) throw std::bad_alloc();
+    advise_huge_pages(data(), bytes);
+  }
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() { munmap(mapping_, bytes + kHugePage); }
+
+  void* data() const {
+    return static_cast<std::byte*>(mapping_) +
+           (-reinterpret_cast<std::intptr_t>(mapping_) & (kHugePage - 1));
+  }
+
+  int64_t bytes;
+
+ private:
+  void* mapping_;
+};
+
+// The newest first. The GIL guards it, and it is never destroyed because results may outlive it.
+std::deque<std::unique_ptr<Block>>& idle_blocks() {
+  static auto* const blocks = new std::deque<std::unique_ptr<Block>>;
+  return *blocks;
+}
+
+void give_back(void* pointer) noexcept {
+  std::unique_ptr<Block> block(static_cast<Block*>(pointer));
+#ifdef MADV_FREE
+  madvise(block->data(), block->bytes, MADV_FREE);  // The system may take the pages if it is short.
+#endif
+  auto& idle = idle_blocks();
+  idle.push_front(std::move(block));
+  int64_t total = 0;
+  std::size_t kept = 0;
+  while (kept < std::min(idle.size(), kMostIdleBlocks) &&
+         (total += idle[kept]->bytes) <= kMostIdleBytes)
+    ++kept;
+  idle.resize(kept);
+}
+
+}  // namespace
+
+nanobind::capsule take_result_memory(int64_t bytes, void*& data) {
+  auto& idle = idle_blocks();
+  const auto fitting = std::ranges::find_if(idle, [bytes](const auto& block) {
+    return block->bytes >= bytes && block->bytes <= bytes + bytes / 4;
+  });
+  std::unique_ptr<Block> block;
+  if (fitting != idle.end()) {
+    block = std::move(*fitting);
+    idle.erase(fitting);
+  } else {
+    block = std::make_unique<Block>(round_up(bytes, kHugePage));
+  }
+  data = block->data();
+  return {block.release(), give_back};
+}
+
+}  // namespace tilewright::python

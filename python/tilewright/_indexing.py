@@ -1,0 +1,122 @@
+"""Gather, scatter and their relatives, with PyTorch's shape rules.
+
+Indices are int32 or int64. One that is out of range raises IndexError before anything is written.
+Ops that update `x` return a changed copy; pass `out=x` to work in place.
+"""
+
+from typing import Any, Literal
+
+from tilewright import _native
+from tilewright._arguments import Tensor, choice, integer
+
+Reduce = Literal["sum", "prod", "mean", "amin", "amax"] | None
+Reduction = Literal["none", "mean", "sum"]
+
+_REDUCES = (None, "sum", "prod", "mean", "amin", "amax")
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def gather(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
+    """out[i, j] = x[index[i, j], j] for dim 0, and likewise for the others."""
+    return _native.gather(x, integer("gather", "dim", dim), index, out)
+
+
+def scatter(
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | float,
+    reduce: Reduce = None,
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """`x` with x[index[i, j], j] = src[i, j] for dim 0, and likewise for the others.
+
+    Among duplicate indices the last wins. With `reduce`, every update is joined with x's own
+    element, in index order; half precision accumulates in float32.
+    """
+    how = choice("scatter", "reduce", reduce, _REDUCES)
+    return _native.scatter(x, integer("scatter", "dim", dim), index, src, how, out)
+
+
+def index_select(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
+    """The slices of `x` along `dim` that the 1-D `index` names."""
+    return _native.index_select(x, integer("index_select", "dim", dim), index, out)
+
+
+def index_copy(
+    x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
+) -> Any:
+    """`x` with slice index[i] along `dim` replaced by slice i of `src`."""
+    return _native.index_update(False, x, integer("index_copy", "dim", dim), index, src, out)
+
+
+def index_add(x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Any:
+    """`x` with slice i of `src` added to slice index[i] along `dim`."""
+    return _native.index_update(True, x, integer("index_add", "dim", dim), index, src, out)
+
+
+def select_scatter(
+    x: Tensor, src: Tensor, dim: int, index: int, *, out: Tensor | None = None
+) -> Any:
+    """`x` with one slice along `dim` replaced by `src`, which lacks that axis."""
+    op = "select_scatter"
+    return _native.select_scatter(x, src, integer(op, "dim", dim), integer(op, "index", index), out)
+
+
+def slice_scatter(
+    x: Tensor,
+    src: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """`x` with the slices start:end:step along `dim` replaced by `src`."""
+    op = "slice_scatter"
+    first = None if start is None else integer(op, "start", start)
+    last = None if end is None else integer(op, "end", end)
+    return _native.slice_scatter(
+        x, src, integer(op, "dim", dim), first, last, integer(op, "step", step), out
+    )
+
+
+def nll_loss(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """The negative log likelihood of `x`, [samples, classes, ...] or [classes], at `target`.
+
+    `weight` has one value for each class. The mean divides by the weight of the samples whose
+    target is not `ignore_index`.
+    """
+    ignored = integer("nll_loss", "ignore_index", ignore_index)
+    how = choice("nll_loss", "reduction", reduction, _REDUCTIONS)
+    return _native.nll_loss(None, x, target, weight, ignored, how, out)
+
+
+def nll_loss_backward(
+    grad_output: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: Reduction = "mean",
+    *,
+    out: Tensor | None = None,
+) -> Any:
+    """The gradient of `x`, given that of `nll_loss`'s result and the same arguments."""
+    op = "nll_loss_backward"
+    if grad_output is None:
+        raise TypeError(f"{op}: grad_output must be a tensor, got None")
+    how = choice(op, "reduction", reduction, _REDUCTIONS)
+    return _native.nll_loss(
+        grad_output, x, target, weight, integer(op, "ignore_index", ignore_index), how, out
+    )

@@ -1,0 +1,190 @@
+"""The `index` cases, against PyTorch and ONNX Runtime."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.case import (
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    empty,
+    is_close,
+    memory_cases,
+    numpy_dtype,
+    onnx_peer,
+    random,
+    tensor,
+)
+
+
+def _workload(
+    op: str,
+    onnx: tuple[str, dict[str, Any]] | None,
+    inputs: Sequence[Array],
+    dim: int,
+    expected: Array,
+    fresh: bool,
+    moved: int,
+    ours: Callable[..., Any] | None = None,
+) -> Workload:
+    """For the ops that take (x, dim, index, ...). `op` is PyTorch's name."""
+    out = None if fresh else empty(expected.shape, expected.dtype.name)
+    x, *rest = map(tensor, inputs)
+    arguments, keywords = (x, dim, *rest), {} if out is None else {"out": tensor(out)}
+
+    def pytorch() -> Contender:
+        import torch
+
+        return Contender(partial(getattr(torch, op), *arguments, **keywords))
+
+    def onnxruntime() -> Contender | None:
+        ends = " ".join(f"x{i}" for i in range(len(inputs))) + " y"
+        return onnx and onnx_peer([(onnx[0], ends, {"axis": dim, **onnx[1]})], inputs, out)
+
+    return Workload(
+        ours=Contender(partial(ours or getattr(tw, op), *arguments, **keywords)),
+        peers={"PyTorch": pytorch, "ONNX Runtime": onnxruntime},
+        is_right=is_close(
+            expected, (1e-5 if expected.itemsize == 4 else 0.1) if "add" in op else 0
+        ),
+        ceiling="copy",
+        bytes=moved,
+    )
+
+
+def _scatter(
+    shape: tuple[int, int], updates: tuple[int, int], dim: int, adds: bool, dtype: str, fresh: bool
+) -> Workload:
+    generator = np.random.default_rng(0)
+    x, src = random(generator, shape, dtype), random(generator, updates, dtype)
+    if adds:
+        index = generator.integers(shape[dim], size=updates)
+    else:
+        lanes = [
+            generator.choice(shape[dim], updates[dim], replace=False)
+            for _ in range(updates[1 - dim])
+        ]
+        index = np.stack(lanes, axis=1 - dim)
+    places = list(np.indices(updates, sparse=True))
+    places[dim] = index
+    expected = x.astype(np.float32) if adds else x.copy()
+    if adds:
+        np.add.at(expected, tuple(places), src.astype(np.float32))
+    else:
+        expected[tuple(places)] = src
+    return _workload(
+        "scatter_add" if adds else "scatter",
+        ("ScatterElements", {"reduction": "add"} if adds else {}),
+        [x, index, src],
+        dim,
+        expected.astype(x.dtype, copy=False),
+        fresh,
+        moved=2 * x.nbytes + index.nbytes + src.nbytes,
+        ours=partial(tw.scatter, reduce="sum") if adds else None,
+    )
+
+
+def _gather(n: int, dim: int, dtype: str, fresh: bool) -> Workload:
+    generator = np.random.default_rng(0)
+    x = random(generator, (512, 32, n // 256), dtype)
+    index = generator.integers(x.shape[dim], size=[size // 2 for size in x.shape])
+    places = list(np.indices(index.shape, sparse=True))
+    places[dim] = index
+    expected = x[tuple(places)]
+    return _workload(
+        "gather",
+        ("GatherElements", {}),
+        [x, index],
+        dim,
+        expected,
+        fresh,
+        index.nbytes + 2 * expected.nbytes,
+    )
+
+
+def _embedding(dtype: str, fresh: bool) -> Workload:
+    generator = np.random.default_rng(0)
+    x, index = random(generator, (50000, 1024), dtype), generator.integers(50000, size=32768)
+    expected = x[index]
+    return _workload(
+        "index_select", ("Gather", {}), [x, index], 0, expected, fresh, 2 * expected.nbytes
+    )
+
+
+def _row_sum(fresh: bool) -> Workload:
+    generator = np.random.default_rng(0)
+    x, src = random(generator, (556416, 80), "float32"), random(generator, (481385, 80), "float32")
+    index = generator.integers(len(x), size=len(src))
+    expected = x.copy()
+    np.add.at(expected, index, src)
+    return _workload(
+        "index_add", None, [x, index, src], 0, expected, fresh, 2 * x.nbytes + src.nbytes
+    )
+
+
+def _nll_loss(dtype: str) -> Workload:
+    generator = np.random.default_rng(0)
+    x, target = random(generator, (2048, 50000), dtype), generator.integers(50000, size=2048)
+    expected = -x[np.arange(len(x)), target].astype(float).mean()
+
+    def pytorch() -> Contender:
+        from torch.nn.functional import nll_loss
+
+        return Contender(partial(nll_loss, tensor(x), tensor(target)))
+
+    return Workload(
+        ours=Contender(partial(tw.nll_loss, tensor(x), tensor(target))),
+        peers={
+            "PyTorch": pytorch,
+            "ONNX Runtime": partial(
+                onnx_peer, [("NegativeLogLikelihoodLoss", "x0 x1 y", {})], [x, target], None
+            ),
+        },
+        is_right=is_close(np.array(expected).astype(x.dtype), 0.01),
+        ceiling="read",
+        bytes=target.nbytes + len(x) * x.itemsize,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for i in range(16):
+        n = 1024 + 5120 * i
+        # Half-precision dtypes take turns: these ops only move their bits.
+        for dtype in ("float32", FLOATS[i % 2]):
+            for dim in range(3):
+                quick = i == 8 and dtype == "float32"
+                yield Case(
+                    "index",
+                    f"gather n={n} dim {dim} fresh",
+                    dtype,
+                    partial(_gather, n, dim, dtype, True),
+                    quick,
+                )
+                if i % 5 == 0:
+                    yield Case(
+                        "index",
+                        f"gather n={n} dim {dim}",
+                        dtype,
+                        partial(_gather, n, dim, dtype, False),
+                    )
+            for dim in range(2):
+                prepare = partial(_scatter, (1024, n), (64, n // 16), dim, False, dtype)
+                size = 1024 * n * numpy_dtype(dtype).itemsize
+                yield from memory_cases(
+                    "index", f"sparse scatter n={n} dim {dim}", dtype, prepare, size
+                )
+    square = (2048, 2048)
+    for dtype in FLOATS:
+        for dim in range(2):
+            for name, adds in (("dense scatter", False), ("dense scatter-sum", True)):
+                prepare = partial(_scatter, square, square, dim, adds, dtype)
+                yield Case("index", f"{name} dim {dim}", dtype, partial(prepare, False))
+        yield from memory_cases("index", "embedding", dtype, partial(_embedding, dtype), 1 << 26)
+        yield Case("index", "nll_loss", dtype, partial(_nll_loss, dtype))
+    yield Case("index", "row sum", "float32", partial(_row_sum, False))

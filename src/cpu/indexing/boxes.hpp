@@ -1,0 +1,68 @@
+// Cuts an indexed access into boxes: three nested loops, whatever the rank.
+//
+// A lane is one position on the axes other than `dim`, and a step is one position along `dim` in
+// the index. Lanes never share an element of the table, so threads may take different lanes.
+#pragma once
+
+#include <array>
+
+#include "cpu/tiling.hpp"
+#include "ops/indexing_problem.hpp"
+
+namespace tilewright::cpu {
+
+// One loop, with its byte stride in each tensor.
+struct Loop {
+  int64_t count;
+  int64_t values;
+  int64_t index;
+  int64_t table;
+};
+
+struct Place {
+  std::byte* values;
+  const std::byte* index;
+  std::byte* table;  // At entry 0.
+
+  Place moved(const Loop& loop, int64_t by) const {
+    return {values + by * loop.values, index + by * loop.index, table + by * loop.table};
+  }
+};
+
+struct Box {
+  Place start;
+  Loop rows, columns;  // The lanes.
+  Loop steps;
+  int64_t entry_stride;  // Of the table, along dim.
+
+  // Whether a whole dense row of lanes shares one index.
+  bool moves_rows(int64_t value_size, int64_t table_size) const {
+    return columns.index == 0 && columns.count >= 4 && columns.values == value_size &&
+           columns.table == table_size;
+  }
+
+  // The outermost first. The inner loop follows memory, unless that would make it very short.
+  std::array<Loop, 3> loops() const;
+};
+
+class Boxes {
+ public:
+  // `entry_size` is the bytes that one lane's entry takes in whatever must stay in the cache.
+  Boxes(const IndexedAccess& access, int64_t entry_size, int workers);
+  Boxes(const Boxes&) = delete;
+  Boxes& operator=(const Boxes&) = delete;
+
+  int64_t count() const { return tiling_.tile_count(); }
+  Extent largest() const { return tiling_.largest(); }
+  Box operator[](int64_t number) const;
+
+ private:
+  const IndexedAccess& access_;
+  std::array<TensorView, 3> lanes_;
+  std::array<const TensorView*, 3> pointers_;
+  Tiling tiling_;
+};
+
+int workers_for(const Context& context, const IndexedAccess& access);
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,115 @@
+#include "cpu/indexing/kernels.hpp"
+#include "cpu/staged_output.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+// Both kinds of box stop and return false at an index that is out of range.
+
+template <class Index>
+bool gather_rows(const Box& box, std::uint64_t bound, Stores stores) {
+  const int64_t bytes = box.columns.count * box.columns.values;
+  // The next rows are fetched meanwhile, up to the distance that copy_bytes covers itself.
+  const int64_t lead = std::min(bytes, kPrefetchDistance);
+  const int64_t steps_ahead = ceil_div(kPrefetchDistance, std::max(lead, 4 * kCacheLine));
+  for (int64_t row = 0; row < box.rows.count; ++row) {
+    const Place start = box.start.moved(box.rows, row);
+    const auto entry_at = [&](int64_t step) -> std::uint64_t {
+      return read_as<Index>(start.index + step * box.steps.index);
+    };
+    for (int64_t step = 0; step < box.steps.count; ++step) {
+      const std::uint64_t entry = entry_at(step);
+      if (entry >= bound) return false;
+      const bool has_next =
+          step + steps_ahead < box.steps.count && entry_at(step + steps_ahead) < bound;
+      const std::byte* source = start.table + static_cast<int64_t>(entry) * box.entry_stride;
+      const std::byte* next =
+          has_next
+              ? start.table + static_cast<int64_t>(entry_at(step + steps_ahead)) * box.entry_stride
+              : source;
+      std::byte* target = start.values + step * box.steps.values;
+      if (bytes > lead) copy_bytes(source, target, bytes - lead, stores);
+      copy_bytes(source + bytes - lead, target + bytes - lead, lead, stores, next);
+    }
+  }
+  return true;
+}
+
+// Plain loads: one element a cycle or so, which the gather instructions of x86 do not beat.
+template <class T, class Index>
+TW_INLINE bool gather_run(Place place, Loop loop, int64_t entry_stride, std::uint64_t bound) {
+  TW_PRAGMA(GCC unroll 4)
+  for (int64_t at = 0; at < loop.count; ++at) {
+    const int64_t entry = read_as<Index>(place.index + at * loop.index);
+    if (static_cast<std::uint64_t>(entry) >= bound) [[unlikely]]
+      return false;
+    write_as(place.values + at * loop.values,
+             read_as<T>(place.table + at * loop.table + entry * entry_stride));
+  }
+  return true;
+}
+
+template <class T, class Index>
+bool gather_elements(const Box& box, std::uint64_t bound, Stores /*stores*/) {
+  constexpr int64_t kSize = sizeof(T);
+  const std::array loops = box.loops();
+  const Loop inner = loops[2];
+  const int64_t entry_stride = box.entry_stride;
+  const bool is_dense = inner.values == kSize && inner.index == sizeof(Index);
+  bool in_range = true;
+  const auto gather_runs = [&](Loop loop, int64_t stride) TW_INLINE_LAMBDA {
+    for_each_run(box.start, loops, [&](Place place) TW_INLINE_LAMBDA {
+      in_range &= gather_run<T, Index>(place, loop, stride, bound);
+    });
+  };
+  // The two usual cases get constant strides: along dim, and across it.
+  if (is_dense && inner.table == 0 && entry_stride == kSize) {
+    gather_runs({inner.count, kSize, sizeof(Index), 0}, kSize);
+  } else if (is_dense && inner.table == kSize) {
+    gather_runs({inner.count, kSize, sizeof(Index), kSize}, entry_stride);
+  } else {
+    gather_runs(inner, entry_stride);
+  }
+  return in_range;
+}
+
+}  // namespace
+
+void run_gather(const GatherProblem& problem, Context& context) {
+  const IndexedAccess& access = problem.access;
+  if (problem.overlaps) {
+    const StagedOutput staged(access.values, context);
+    run_gather(
+        {{access.table, access.index, staged.view(), access.dim}, problem.check, false, true},
+        context);
+    return staged.commit();
+  }
+  if (!problem.out_is_fresh || problem.check.bound == 0) check_indices(problem.check, context);
+
+  const int64_t size = size_of(access.table.dtype);
+  const Stores stores = exceeds_cache(2 * element_count(access.values.sizes) * size)
+                            ? Stores::streaming
+                            : Stores::cached;
+  const int workers = workers_for(context, access);
+  const Boxes boxes(access, size, workers);
+  const Range steps{0, access.index.sizes[access.dim]};
+  const int64_t steps_per_task =
+      ceil_div(steps.size(), workers == 1 ? 1 : ceil_div(int64_t{2} * workers, boxes.count()));
+  const int64_t tasks_per_box = ceil_div(steps.size(), steps_per_task);
+  std::atomic<bool> in_range = true;
+  run_tasks(context, workers, boxes.count() * tasks_per_box, [&](int64_t task, int) {
+    Box box = boxes[task / tasks_per_box];
+    const Range some = piece(steps, steps_per_task, task % tasks_per_box);
+    box.start = box.start.moved(box.steps, some.begin);
+    box.steps.count = some.size();
+    const auto gather_box = visit_index(access.index.dtype, [&]<class Index>() {
+      if (box.moves_rows(size, size)) return &gather_rows<Index>;
+      return visit_size(size, []<class T>() { return &gather_elements<T, Index>; });
+    });
+    if (!gather_box(box, problem.check.bound, stores)) in_range = false;
+    if (stores == Stores::streaming) finish_streaming();
+  });
+  if (!in_range) check_indices(problem.check, context);
+}
+
+TW_TARGET_END

@@ -1,0 +1,53 @@
+// What the files of this folder offer one another.
+#pragma once
+
+#include "cpu/indexing/boxes.hpp"
+#include "cpu/tile/transfer.hpp"
+
+TW_TARGET_BEGIN
+
+// Throws IndexError for the first index that is out of range.
+void check_indices(const IndexCheck& check, const Context& context);
+
+void run_gather(const GatherProblem& problem, Context& context);
+void run_scatter(const ScatterProblem& problem, Context& context);
+void run_nll_loss(const NllLossProblem& problem, Context& context);
+
+struct Update {
+  DType index;
+  DType values;
+  DType table;     // That of the values, or float32 if they are 16-bit floats and are reduced.
+  Reduce reduce;   // Any but mean.
+  Range entries;   // Updates of other entries are skipped.
+  bool takes_all;  // Whether there are no other entries.
+};
+
+// Applies a box's updates, each lane's in step order. The box's table starts at entries.begin.
+void update_box(const Box& box, const Update& update);
+
+// Calls visit(place) at the start of each run of the inner loop, given as in Box::loops().
+template <class Visitor>
+TW_INLINE void for_each_run(Place start, const std::array<Loop, 3>& loops, Visitor visit) {
+  const auto [outer, middle, inner] = loops;
+  // Short runs that lie apart are lost on the hardware's prefetcher.
+  const bool prefetches = inner.count <= 512 && inner.index > 0 && inner.index <= 8 &&
+                          inner.values <= 8 && middle.index != inner.count * inner.index;
+  for (int64_t i = 0; i < outer.count; ++i) {
+    for (int64_t j = 0; j < middle.count; ++j) {
+      const Place place = start.moved(outer, i).moved(middle, j);
+      if (prefetches) {
+        prefetch_bytes(place.index, 4 * middle.index, inner.count * inner.index);
+        prefetch_bytes(place.values, 4 * middle.values, inner.count * inner.values);
+      }
+      visit(place);
+    }
+  }
+}
+
+template <class Visitor>
+decltype(auto) visit_index(DType dtype, Visitor&& visit) {
+  if (dtype == DType::i32) return visit.template operator()<std::int32_t>();
+  return visit.template operator()<int64_t>();
+}
+
+TW_TARGET_END
