@@ -16,7 +16,7 @@ def copy(src: Tensor, out: Tensor | None = None) -> Any:
 
 
 def cast(x: Tensor | _native.Expr, dtype: Any, *, out: Tensor | None = None) -> Any:
-    """A copy of `x` in `dtype`, which is NumPy's, PyTorch's or a name. It converts as `copy` does."""
+    """`x` converted as by `copy` to `dtype`, which is NumPy's, PyTorch's or a name."""
     code = dtype_code("cast", dtype)
     if isinstance(x, _native.Expr) and out is None:
         return x.cast(code)

@@ -89,7 +89,7 @@ def test_nll_loss_and_its_backward(reduction):
         target = torch.randint(classes, [] if x.ndim == 1 else [x.shape[0], *x.shape[2:]])
         weight = rng.choice([None, (torch.rand(classes) + 0.5).to(x.dtype)])
         ignored = rng.choice([-100, 0])
-        exact = x.double().requires_grad_()
+        exact = x.double().clone().requires_grad_()
         loss = functional.nll_loss(
             exact,
             target,
@@ -104,7 +104,7 @@ def test_nll_loss_and_its_backward(reduction):
         )
         gradient = torch.randn(loss.shape).to(x.dtype)
         loss.backward(gradient.double())
-        ours = tw.nll_loss_backward(gradient, x.detach(), target, weight, ignored, reduction)
+        ours = tw.nll_loss_backward(gradient, x, target, weight, ignored, reduction)
         assert_close(ours, exact.grad.to(x.dtype))
 
 

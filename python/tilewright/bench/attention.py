@@ -41,7 +41,7 @@ class Shape:
 
 
 def _is_right(inputs: peers.Inputs, result: Array) -> bool:
-    """Compares some rows of some heads with float64. Peers that use fp16 within need wide bounds."""
+    """Compares some rows with float64. Peers that use fp16 within need wide bounds."""
     q, k, v = inputs.q, inputs.k, inputs.v
     batch, heads, count, d = q.shape
     rows = np.unique(np.linspace(0, count - 1, 16).astype(int))

@@ -76,7 +76,7 @@ def is_close(expected: Array, tolerance: float = 0) -> Callable[[Array], bool]:
 def onnx_peer(
     nodes: Sequence[tuple[str, str, dict[str, Any]]], inputs: Sequence[Array], out: Array | None
 ) -> Contender | None:
-    """Each node is (op, "input input ... output", attributes), as `onnx_model.run_nodes` names them."""
+    """Each node is (op, "input ... output", attributes), with the names of `run_nodes`."""
     from onnx.helper import make_node
 
     from tilewright.bench.onnx_model import run_nodes

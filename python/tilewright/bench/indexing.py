@@ -71,7 +71,7 @@ def _scatter(
             for _ in range(updates[1 - dim])
         ]
         index = np.stack(lanes, axis=1 - dim)
-    places = list(np.indices(updates, sparse=True))
+    places: list[Array] = list(np.indices(updates, sparse=True))
     places[dim] = index
     expected = x.astype(np.float32) if adds else x.copy()
     if adds:
@@ -94,7 +94,7 @@ def _gather(n: int, dim: int, dtype: str, fresh: bool) -> Workload:
     generator = np.random.default_rng(0)
     x = random(generator, (512, 32, n // 256), dtype)
     index = generator.integers(x.shape[dim], size=[size // 2 for size in x.shape])
-    places = list(np.indices(index.shape, sparse=True))
+    places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[dim] = index
     expected = x[tuple(places)]
     return _workload(

@@ -52,11 +52,9 @@ class Interpreter {
     return round_up(largest.count() * slots.element_size, kCacheLine) + kCacheLine;
   }
 
-  Interpreter(const ElementwiseProblem& problem, const Slots& slots, Extent largest, Stores stores,
-              std::byte* scratch)
-      : problem_(problem),
-        stores_(stores),
-        spare_(scratch + slots.count * slot_bytes(slots, largest)) {
+  Interpreter(const ElementwiseProblem& problem, const Slots& slots, const Tiling& tiling, std::byte* scratch)
+ : problem_(problem), stores_(stores_for(problem, tiling)), is_large_(tiling.should_stream()), spare_(scratch + slots.count * slot_bytes(slots, tiling.largest())) {
+    const Extent largest = tiling.largest();
     for (std::size_t i = 0; i < problem.program.size(); ++i) {
       const Instruction& instruction = problem.program[i];
       Step& step = steps_[i];
@@ -129,10 +127,11 @@ class Interpreter {
 
   void load_strip(Step& step, DType dtype, const Plane& plane, bool may_alias) {
     if (std::exchange(step.fetched_from, plane.data) == plane.data) return;
+    if (is_large_ && is_dense(plane, extent_, size_of(dtype))) {
+      prefetch_bytes(plane.data, kPrefetchDistance, extent_.count() * size_of(dtype));
+    }
     if (may_alias && is_strip(plane, dtype, step)) {
       step.value = plane.data;
-      if (stores_ == Stores::streaming)
-        prefetch_bytes(plane.data, kPrefetchDistance, extent_.count() * size_of(dtype));
       return;
     }
     step.value = step.slot;
@@ -172,6 +171,7 @@ class Interpreter {
 
   const ElementwiseProblem& problem_;
   Stores stores_;
+  bool is_large_;
   std::byte* spare_;
   Extent extent_{};
   Step steps_[kMaxInstructions];
@@ -207,7 +207,7 @@ void run_strips(const ElementwiseProblem& problem, Context& context) {
   std::exception_ptr thrown;  // By a user's functor.
   std::once_flag first_throw;
   tiling.share(context, workers, [&](Range tiles, int worker) {
-    Interpreter interpreter(problem, slots, largest, stores, scratch.data() + worker * bytes);
+    Interpreter interpreter(problem, slots, tiling, scratch.data() + worker * bytes);
     try {
       tiling.walk(
           tiles, [&](const Plane* planes, Extent extent) { interpreter.run_tile(planes, extent); });

@@ -15,16 +15,6 @@ std::array<TensorView, 3> lanes_of(const IndexedAccess& access) {
   return lanes;
 }
 
-// Whether the index is constant along the axis on which the values are densest.
-bool is_row_index(const IndexedAccess& access) {
-  for (int axis = 0; axis < access.index.rank(); ++axis) {
-    if (axis != access.dim && access.index.sizes[axis] >= 4 && access.values.strides[axis] == 1) {
-      return access.index.strides[axis] == 0;
-    }
-  }
-  return false;
-}
-
 // A box's lanes reach about half an L2 cache of the table, but take whole cache lines of it.
 int64_t lanes_per_box(const IndexedAccess& access, int64_t entry_size, int workers) {
   constexpr int64_t kCacheShare = 384 << 10;
@@ -40,6 +30,15 @@ int64_t lanes_per_box(const IndexedAccess& access, int64_t entry_size, int worke
 }
 
 }  // namespace
+
+bool is_row_index(const IndexedAccess& access) {
+  for (int axis = 0; axis < access.index.rank(); ++axis) {
+    if (axis != access.dim && access.index.sizes[axis] >= 4 && access.values.strides[axis] == 1) {
+      return access.index.strides[axis] == 0;
+    }
+  }
+  return false;
+}
 
 std::array<Loop, 3> Box::loops() const {
   constexpr int64_t kShort = 8;

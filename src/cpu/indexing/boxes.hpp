@@ -63,6 +63,9 @@ class Boxes {
   Tiling tiling_;
 };
 
+// Whether the index is constant along the axis on which the values are densest.
+bool is_row_index(const IndexedAccess& access);
+
 int workers_for(const Context& context, const IndexedAccess& access);
 
 }  // namespace tilewright::cpu

@@ -93,10 +93,6 @@ class NllLoss {
       const auto target_at = [&](int64_t column) -> int64_t {
         return is_narrow ? read_as<std::int32_t>(at(0, column)) : read_as<int64_t>(at(0, column));
       };
-      // Each score is on a cache line, and often a page, of its own.
-      for (int64_t column = 0; column < extent.columns; ++column) {
-        if (target_at(column) != ignored) prefetch(at(1, column), target_at(column) * class_stride);
-      }
       for (int64_t column = 0; column < extent.columns; ++column) {
         Sample sample{nullptr, at(2, column), 0};
         if (const int64_t target = target_at(column); target != ignored) {

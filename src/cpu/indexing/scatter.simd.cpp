@@ -8,16 +8,26 @@
 TW_TARGET_BEGIN
 namespace {
 
-// Reduces one box in scratch memory: in float32 for 16-bit floats, and with counts for a mean.
+struct Method {
+  DType dtype;
+  DType wide;  // Reductions of 16-bit floats accumulate in float32.
+  bool is_mean;
+  // Set if the boxes cover the table and bring in its initial values, from this many bytes away.
+  std::optional<int64_t> initial_offset;
+
+  bool accumulates() const { return is_mean || wide != dtype || initial_offset; }
+};
+
+// Updates one box in scratch memory, where its part of the table is compact.
 class Accumulator {
  public:
   static constexpr int64_t kLongestRun = 1024;
 
-  Accumulator(DType dtype, bool is_mean, int64_t slots, std::byte* scratch)
-      : dtype_(dtype), wide_(is_half(dtype) ? DType::f32 : dtype), is_mean_(is_mean) {
+  Accumulator(const Method& method, int64_t slots, std::byte* scratch)
+ : dtype_(method.dtype), wide_(method.wide), is_mean_(method.is_mean), initial_offset_(method.initial_offset) {
     Carver carver(scratch);
     sums_ = carver.take<std::byte>(slots * size_of(wide_));
-    counts_ = carver.take<int64_t>(is_mean ? slots : 0);
+    counts_ = carver.take<int64_t>(is_mean_ ? slots : 0);
     spare_ = carver.take<std::byte>(spare_bytes({1, kLongestRun}));
     bytes = carver.used();
   }
@@ -44,7 +54,7 @@ class Accumulator {
  private:
   // Elements of the table that have consecutive slots.
   struct Run {
-    Plane table;
+    Plane table;  // Its row stride leads to the next run, if that is known.
     int64_t slot;
     int64_t count;
   };
@@ -74,20 +84,20 @@ class Accumulator {
   // Covers all that the updates touch: everything if they are many, and else just that, perhaps
   // more than once.
   template <class Visitor>
-  static void for_each_touched(const Box& box, const Update& update, Visitor visit) {
+  void for_each_touched(const Box& box, const Update& update, Visitor visit) const {
     const Layout layout = layout_of(box, update);
     const int64_t entries = update.entries.size();
     const bool along_columns =
         layout.column == 1 && layout.entry == box.columns.count && box.columns.count > 1;
     const bool shares_index = along_columns && box.columns.index == 0;
-    const bool is_dense = box.steps.count * (shares_index ? 1 : 16) >= entries;
+    const bool is_dense = initial_offset_ || box.steps.count * (shares_index ? 1 : 16) >= entries;
     const auto run = [&](int64_t row, int64_t column, int64_t entry, int64_t count) {
       const int64_t stride = along_columns ? box.columns.table : box.entry_stride;
       std::byte* table = box.start.table + row * box.rows.table + column * box.columns.table +
                          entry * box.entry_stride;
       const int64_t slot = row * layout.row + column * layout.column + entry * layout.entry;
       for (int64_t at = 0; at < count; at += kLongestRun) {
-        visit(Run{{table + at * stride, 0, stride}, slot + at, std::min(kLongestRun, count - at)});
+        visit(Run{{table + at * stride, along_columns && is_dense ? box.entry_stride : 0, stride}, slot + at, std::min(kLongestRun, count - at)});
       }
     };
     for (int64_t row = 0; row < box.rows.count; ++row) {
@@ -114,14 +124,22 @@ class Accumulator {
     return {sums_ + run.slot * size_of(wide_), 0, size_of(wide_)};
   }
 
+  void prefetch_later(const Plane& run, int64_t count) const {
+    if (run.row_stride != 0) prefetch_bytes(run.data, 12 * run.row_stride, count * size_of(dtype_));
+  }
+
   void load(const Run& run) const {
-    transfer_tile(run.table, dtype_, sums_of(run), wide_, {1, run.count}, Stores::cached, spare_);
+    Plane initial = run.table;
+    initial.data += initial_offset_.value_or(0);
+    prefetch_later(initial, run.count);
+    transfer_tile(initial, dtype_, sums_of(run), wide_, {1, run.count}, Stores::cached, spare_);
     if (is_mean_) std::fill_n(counts_ + run.slot, run.count, 1);
   }
 
   void store(const Run& run) const {
     if (is_mean_)
       visit_dtype(wide_, [&]<class T>() { divide(reinterpret_cast<T*>(sums_of(run).data), run); });
+    prefetch_later(run.table, run.count);
     transfer_tile(sums_of(run), wide_, run.table, dtype_, {1, run.count}, Stores::cached, spare_);
   }
 
@@ -141,17 +159,28 @@ class Accumulator {
   DType dtype_;
   DType wide_;
   bool is_mean_;
+  std::optional<int64_t> initial_offset_;
   std::byte* sums_;
   int64_t* counts_;
   std::byte* spare_;
 };
 
-void apply_updates(const IndexedAccess& access, Reduce reduce, Context& context) {
+// Many scattered updates are best made while each part of the table passes through the cache.
+bool boxes_can_initialise(const ScatterProblem& problem) {
+  const auto& [table, index, values, dim] = problem.access;
+  Dims covered = index.sizes;
+  covered[dim] = table.sizes[dim];
+  return covered == table.sizes && problem.initial.strides == table.strides &&
+         4 * index.sizes[dim] >= table.sizes[dim] && !is_row_index(problem.access) &&
+         (same_elements(problem.initial, table) || !may_overlap(problem.initial, table));
+}
+
+void apply_updates(const IndexedAccess& access, Reduce reduce, std::optional<int64_t> initial_offset, Context& context) {
   const DType dtype = access.table.dtype;
-  const bool is_mean = reduce == Reduce::mean;
-  const bool accumulates = is_mean || (is_half(dtype) && reduce != Reduce::none);
+  const Method method{dtype, is_half(dtype) && reduce != Reduce::none ? DType::f32 : dtype, reduce == Reduce::mean, initial_offset};
+  const bool accumulates = method.accumulates();
   const int workers = workers_for(context, access);
-  const Boxes boxes(access, accumulates ? std::max<int64_t>(size_of(dtype), 4) : size_of(dtype),
+  const Boxes boxes(access, size_of(method.wide),
                     workers);
 
   // Each part of the entries reads all indices, so there are no more parts than threads or the
@@ -163,7 +192,7 @@ void apply_updates(const IndexedAccess& access, Reduce reduce, Context& context)
   if (accumulates) part_size = std::min(part_size, std::max<int64_t>(kMostSlots / lanes, 1));
   const int64_t parts = ceil_div(entries.size(), part_size);
   const int64_t bytes =
-      accumulates ? Accumulator(dtype, is_mean, part_size * lanes, nullptr).bytes : 0;
+      accumulates ? Accumulator(method, part_size * lanes, nullptr).bytes : 0;
   const Scratch scratch(context, workers * bytes);
 
   run_tasks(context, workers, boxes.count() * parts, [&](int64_t task, int worker) {
@@ -173,7 +202,7 @@ void apply_updates(const IndexedAccess& access, Reduce reduce, Context& context)
     Box box = boxes[task / parts];
     box.start.table += update.entries.begin * box.entry_stride;
     if (!accumulates) return update_box(box, update);
-    Accumulator(dtype, is_mean, part_size * lanes, scratch.data() + worker * bytes)
+    Accumulator(method, part_size * lanes, scratch.data() + worker * bytes)
         .reduce(box, update);
   });
 }
@@ -191,8 +220,12 @@ void run_scatter(const ScatterProblem& problem, Context& context) {
     return staged.commit();
   }
   check_indices(problem.check, context);
+  const bool has_updates = element_count(access.index.sizes) > 0;
+  if (has_updates && boxes_can_initialise(problem)) {
+    return apply_updates(access, problem.reduce, data_of(problem.initial) - data_of(access.table), context);
+  }
   copy(problem.initial, access.table, context);
-  if (element_count(access.index.sizes) > 0) apply_updates(access, problem.reduce, context);
+  if (has_updates) apply_updates(access, problem.reduce, std::nullopt, context);
 }
 
 TW_TARGET_END

@@ -65,8 +65,8 @@ TW_INLINE void store_first(T* destination, F32 value, int64_t count) {
   store_first_bytes(destination, Stored<T>::encode(value), count * int64_t{sizeof(T)});
 }
 
-// Streamed parts of a cache line are merged only if they arrive together, so the compiler must not
-// interleave them with others.
+// Keeps the compiler from regrouping stores. Streamed parts of a cache line, for one, are merged
+// only if they arrive together.
 TW_INLINE void keep_order() { asm volatile(""); }
 
 // Bypasses the cache, for an address that is a multiple of 16: all that NumPy promises.

@@ -16,10 +16,8 @@ void convert_floats(const From* from, To* to, int64_t count, Stores stores) {
       stream_bits(to + at, Stored<To>::encode(load(from + at)));
     }
   }
-  for (; at + kLanes <= count; at += kLanes) {
-    prefetch(from + at, kPrefetchDistance);
-    store(to + at, load(from + at));
-  }
+  TW_PRAGMA(GCC unroll 4)
+  for (; at + kLanes <= count; at += kLanes) store(to + at, load(from + at));
   if (at < count) store_first(to + at, load_first(from + at, count - at), count - at);
 }
 

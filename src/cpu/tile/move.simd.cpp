@@ -142,8 +142,13 @@ void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stor
   constexpr int64_t kShortestStreamed = 128;
   if (stores == Stores::cached || bytes < kShortestStreamed) {
     if (next != nullptr) prefetch_bytes(next, 0, bytes);
-    std::memcpy(to, from, bytes);
-    return;
+    if (bytes < kVectorBytes) return static_cast<void>(std::memcpy(to, from, bytes));
+    // memcpy turns to string instructions for long runs, which some CPUs do at half speed.
+    for (int64_t at = 0; at + kVectorBytes < bytes; at += kVectorBytes) {
+      store_bits(to + at, load_bits<U32>(from + at));
+      keep_order();  // Or the compiler would call memcpy after all.
+    }
+    return store_bits(to + bytes - kVectorBytes, load_bits<U32>(from + bytes - kVectorBytes));
   }
   const int64_t ahead = next != nullptr ? next - from : kPrefetchDistance;
   int64_t at = -reinterpret_cast<std::intptr_t>(to) & 15;
