@@ -7,5 +7,6 @@
 #include "tilewright/elementwise.hpp"
 #include "tilewright/error.hpp"
 #include "tilewright/indexing.hpp"
+#include "tilewright/matmul.hpp"
 #include "tilewright/system.hpp"
 #include "tilewright/tensor.hpp"

@@ -6,6 +6,7 @@ namespace tilewright::python {
 void bind_attention(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_indexing(nb::module_& module);
+void bind_matmul(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 namespace {
@@ -59,5 +60,6 @@ NB_MODULE(_native, module) {
   bind_attention(module);
   bind_elementwise(module);
   bind_indexing(module);
+  bind_matmul(module);
   bind_tools(module);
 }

@@ -9,6 +9,7 @@ void check_attention(Harness& harness);
 void check_elementwise(Harness& harness);
 void check_copy(Harness& harness);
 void check_indexing(Harness& harness);
+void check_matmul(Harness& harness);
 
 namespace {
 
@@ -19,7 +20,7 @@ struct Family {
 
 constexpr std::array kFamilies{Family{"attention", check_attention},
                                Family{"elementwise", check_elementwise}, Family{"copy", check_copy},
-                               Family{"indexing", check_indexing}};
+                               Family{"indexing", check_indexing}, Family{"matmul", check_matmul}};
 
 }  // namespace
 

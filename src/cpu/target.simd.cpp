@@ -11,6 +11,7 @@ void add_attention_kernels(Backend& backend);
 void add_elementwise_kernels(Backend& backend);
 void add_copy_kernels(Backend& backend);
 void add_indexing_kernels(Backend& backend);
+void add_matmul_kernels(Backend& backend);
 Probes probes();
 
 Target describe() {
@@ -19,6 +20,7 @@ Target describe() {
     add_elementwise_kernels(backend);
     add_copy_kernels(backend);
     add_indexing_kernels(backend);
+    add_matmul_kernels(backend);
   };
   return {TW_TARGET_NAME, kPreference, runs_here(), add_kernels, probes};
 }

@@ -11,6 +11,7 @@ struct CopyProblem;
 struct GatherProblem;
 struct ScatterProblem;
 struct NllLossProblem;
+struct MatmulProblem;
 
 // All that one kind of device can run.
 struct Backend {
@@ -21,6 +22,7 @@ struct Backend {
   KernelTable<GatherProblem> gather{"gather"};
   KernelTable<ScatterProblem> scatter{"scatter"};
   KernelTable<NllLossProblem> nll_loss{"nll_loss"};
+  KernelTable<MatmulProblem> matmul{"matmul"};
 
   std::vector<std::string> kernel_names() const {
     std::vector<std::string> names;
@@ -31,6 +33,7 @@ struct Backend {
     gather.list(names);
     scatter.list(names);
     nll_loss.list(names);
+    matmul.list(names);
     return names;
   }
 };

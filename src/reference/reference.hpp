@@ -33,4 +33,8 @@ void scatter(const TensorView& x, int dim, const TensorView& index, const Tensor
 void nll_loss(const TensorView& x, const TensorView& target, const TensorView& out,
               const TensorView& grad_x, const NllLossOptions& options);
 
+// All have at least two dimensions.
+void matmul(const TensorView& a, const TensorView& b, const std::optional<TensorView>& bias,
+            const TensorView& out);
+
 }  // namespace tilewright::reference

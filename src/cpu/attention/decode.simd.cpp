@@ -8,7 +8,7 @@
 #include "core/workspace.hpp"
 #include "cpu/attention/kernels.hpp"
 #include "cpu/attention/scores.hpp"
-#include "cpu/attention/strips.hpp"
+#include "cpu/tile/strips.hpp"
 #include "cpu/simd/math.hpp"
 
 TW_TARGET_BEGIN
@@ -24,13 +24,13 @@ struct Buffers {
     q.data = carver.take<float>(queries * q.stride);
     scores = {carver.take<float>(queries * kKeyBlock), kKeyBlock};
     staged.stride = padded_stride(std::max(problem.d, problem.dv));
-    staged.data = carver.take<float>(kStripKeys * staged.stride);
+    staged.data = carver.take<float>(kStripRows * staged.stride);
     bytes = carver.used();
   }
 
-  QueryRows q{};
-  QueryRows scores{};
-  QueryRows staged{};  // One strip of K or V, where it cannot be read in place.
+  FloatRows q{};
+  FloatRows scores{};
+  FloatRows staged{};  // One strip of K or V, where it cannot be read in place.
   int64_t bytes;
 };
 
@@ -88,7 +88,7 @@ class Decode {
               buffers_.q.stride);
     std::fill_n(states_.values(0), count_ * states_.stride(), 0.0F);
     for (int64_t query = 0; query < count_; ++query) states_.max(query) = kLowestFloat;
-    for (int64_t key = 0; key < kStripKeys; ++key) {
+    for (int64_t key = 0; key < kStripRows; ++key) {
       staged_offsets_[key] = key * buffers_.staged.stride * int64_t{sizeof(float)};
     }
   }
@@ -97,7 +97,7 @@ class Decode {
   void locate(KeyBlock& block, Range keys) const {
     keys = piece(keys, kKeyBlock, 0);
     sequence_.locate_keys(block.operand, keys, block.offsets);
-    std::fill(block.offsets + keys.size(), block.offsets + round_up(keys.size(), kStripKeys),
+    std::fill(block.offsets + keys.size(), block.offsets + round_up(keys.size(), kStripRows),
               block.offsets[keys.size() - 1]);
   }
 
@@ -111,12 +111,12 @@ class Decode {
   TW_INLINE void for_each_strip(const KeyBlock& block, int64_t count, const KeyBlock& next,
                                 Visitor visit) const {
     const int64_t heads = block_.kv_heads.size();
-    for (int64_t key = 0; key < count; key += kStripKeys) {
+    for (int64_t key = 0; key < count; key += kStripRows) {
       for (int64_t head = 0; head < heads; ++head) {
         const Strip ahead = head + 1 < heads           ? strip_of(block, head + 1, key)
-                            : key + kStripKeys < count ? strip_of(block, 0, key + kStripKeys)
+                            : key + kStripRows < count ? strip_of(block, 0, key + kStripRows)
                                                        : strip_of(next, 0, 0);
-        StripWork work{strip_of(block, head, key), ahead, std::min(kStripKeys, count - key),
+        StripWork work{strip_of(block, head, key), ahead, std::min(kStripRows, count - key),
                        block.columns, per_head_};
         visit(work, head * per_head_, key);
       }
@@ -126,7 +126,7 @@ class Decode {
   // Redirects the work to a float32 copy of its strip, unless it can be read in place. Returns the
   // dtype to read.
   DType stage(const Operand& operand, StripWork& work, bool always = false) const {
-    const Rows rows{work.strip.base, work.strip.offsets,    kStripKeys,
+    const Rows rows{work.strip.base, work.strip.offsets,    kStripRows,
                     work.columns,    operand.column_stride, operand.dtype};
     if (rows.is_dense() && !always) return operand.dtype;
     load_rows(rows, buffers_.staged.data, buffers_.staged.stride);
@@ -137,7 +137,7 @@ class Decode {
   void compute_scores(const KeyBlock& k, int64_t count, const KeyBlock& next) const {
     for_each_strip(k, count, next, [&](StripWork& work, int64_t query, int64_t key) {
       const DType dtype = stage(k.operand, work);
-      score_strip(dtype, work, buffers_.q.from(query), problem_.scale,
+      dot_strip(dtype, work, buffers_.q.from(query), problem_.scale,
                   buffers_.scores.from(query, key));
     });
   }
@@ -169,7 +169,7 @@ class Decode {
   }
 
   void add_weighted_values(const KeyBlock& v, int64_t count, const KeyBlock& next) const {
-    const QueryRows sums{states_.values(0), states_.stride()};
+    const FloatRows sums{states_.values(0), states_.stride()};
     for_each_strip(v, count, next, [&](StripWork& work, int64_t first, int64_t key) {
       if (!guarded_) {
         const DType dtype = stage(v.operand, work);
@@ -182,7 +182,7 @@ class Decode {
   }
 
   // For one query, with the rows that it does not see replaced by zeros.
-  void weigh_visible(const Operand& v, StripWork work, QueryRows weights, QueryRows sums) const {
+  void weigh_visible(const Operand& v, StripWork work, FloatRows weights, FloatRows sums) const {
     stage(v, work, /*always=*/true);
     for (int64_t key = 0; key < work.keys; ++key) {
       if (std::signbit(weights[0][key])) std::fill_n(buffers_.staged[key], work.columns, 0.0F);
@@ -200,7 +200,7 @@ class Decode {
   SoftmaxStates states_;
   Buffers buffers_;
   Query queries_[kMaxQueries];
-  int64_t staged_offsets_[kStripKeys];
+  int64_t staged_offsets_[kStripRows];
 };
 
 int64_t scratch_bytes(const AttentionProblem& problem, int64_t queries) {

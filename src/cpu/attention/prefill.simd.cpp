@@ -118,10 +118,6 @@ class Prefill {
     std::fill_n(buffers_.out, tiles_ * buffers_.out_size, 0.0F);
   }
 
-  static void clear_rows(float* tile, int64_t stride, Range rows) {
-    std::fill_n(tile + rows.begin * stride, rows.size() * stride, 0.0F);
-  }
-
   void attend_to(Range keys) {
     bool loaded = false;
     for (int64_t tile = 0; tile < tiles_; ++tile) {

@@ -92,11 +92,15 @@ TW_INLINE void stream_bits(void* destination, V value) {
   }
 }
 
-// Into the L2 cache, which can track more misses than L1. The address need not be valid.
+// An address to prefetch, which need not be valid.
+TW_INLINE const std::byte* displaced(const void* address, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<const std::byte*>(reinterpret_cast<std::uintptr_t>(address) + bytes);
+}
+
+// Into the L2 cache, which can track more misses than L1.
 TW_INLINE void prefetch(const void* address, int64_t bytes_ahead = 0) {
-  const std::uintptr_t line = reinterpret_cast<std::uintptr_t>(address) + bytes_ahead;
-  __builtin_prefetch(reinterpret_cast<const void*>(line), 0,
-                     2);  // NOLINT(performance-no-int-to-ptr)
+  __builtin_prefetch(displaced(address, bytes_ahead), 0, 2);
 }
 
 TW_INLINE void prefetch_bytes(const void* address, int64_t bytes_ahead, int64_t bytes) {

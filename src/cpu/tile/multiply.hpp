@@ -56,6 +56,14 @@ struct Accumulators {
     } while (--steps > 0);
   }
 
+  // The rows of `totals` are kTileWidth apart.
+  TW_INLINE void add_to(float* totals) {
+    for_each([totals](int row, int vector, F32 sum) TW_INLINE_LAMBDA {
+      float* total = totals + row * kTileWidth + vector * kLanes;
+      store(total, load(total) + sum);
+    });
+  }
+
   template <class Visitor>
   TW_INLINE void for_each(Visitor visit) {
     TW_UNROLL

@@ -1,6 +1,8 @@
 // Moves rows between tensors of any dtype and layout and float32 tiles.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/simd/simd.hpp"
 
 TW_TARGET_BEGIN
@@ -26,6 +28,10 @@ void load_bf16_pairs(const Rows& rows, float* tile, int64_t stride);
 // Writes factor·values, rounded to float32, float16 or bfloat16. `values` is padded to a vector.
 void store_row(const float* values, float factor, int64_t count, std::byte* row,
                int64_t column_stride, DType dtype);
+
+inline void clear_rows(float* tile, int64_t stride, Range rows) {
+  std::fill_n(tile + rows.begin * stride, rows.size() * stride, 0.0F);
+}
 
 // Transposes a tile whose sides are padded to whole vectors.
 void transpose_tile(const float* source, int64_t source_stride, int64_t rows, int64_t columns,

@@ -1,13 +1,14 @@
-// The inner loops of decode: a few queries against a strip of K or V rows, read in place.
+// The inner loops of products that are bound by memory: a few rows of floats, the queries, against
+// a strip of a large matrix's rows, the keys, which are read in place.
 #pragma once
 
 #include "cpu/simd/shuffle.hpp"
 
 TW_TARGET_BEGIN
 
-inline constexpr int64_t kStripKeys = 16;
+inline constexpr int64_t kStripRows = 16;
 
-// kStripKeys dense rows. A short strip repeats its last row, so all of them can be read.
+// kStripRows dense rows. A short strip repeats its last row, so all of them can be read.
 struct Strip {
   const std::byte* base;
   const int64_t* offsets;
@@ -19,12 +20,12 @@ struct Strip {
 };
 
 // Rows of floats that belong to consecutive queries.
-struct QueryRows {
+struct FloatRows {
   float* data;
   int64_t stride;
 
   TW_INLINE float* operator[](int64_t query) const { return data + query * stride; }
-  TW_INLINE QueryRows from(int64_t query, int64_t column = 0) const {
+  TW_INLINE FloatRows from(int64_t query, int64_t column = 0) const {
     return {(*this)[query] + column, stride};
   }
 };
@@ -40,9 +41,9 @@ struct StripWork {
 };
 
 // scores[query][key] = scale · q[query] · strip[key]. Rows of q are padded with zeros.
-void score_strip(DType dtype, const StripWork& work, QueryRows q, float scale, QueryRows scores);
+void dot_strip(DType dtype, const StripWork& work, FloatRows q, float scale, FloatRows scores);
 
 // sums[query] += Σ weights[query][key] · strip[key].
-void weigh_strip(DType dtype, const StripWork& work, QueryRows weights, QueryRows sums);
+void weigh_strip(DType dtype, const StripWork& work, FloatRows weights, FloatRows sums);
 
 TW_TARGET_END

@@ -1,11 +1,11 @@
-#include "cpu/attention/strips.hpp"
+#include "cpu/tile/strips.hpp"
 
 #include <algorithm>
 
 TW_TARGET_BEGIN
 namespace {
 
-// Calls visit.template operator()<Count>(first) on runs of 4, 2 and 1 queries. Each row of K or V
+// Calls visit.template operator()<Count>(first) on runs of 4, 2 and 1 queries. Each key
 // is converted once for a run.
 template <class Visitor>
 TW_INLINE void for_each_run(int64_t queries, Visitor visit) {
@@ -17,7 +17,7 @@ TW_INLINE void for_each_run(int64_t queries, Visitor visit) {
 
 // Fills kLanes sums, Queries × (kLanes / Queries) keys, and reduces them all at once.
 template <class T, int Queries>
-[[gnu::noinline]] void score(const StripWork work, QueryRows q, float scale, QueryRows scores) {
+[[gnu::noinline]] void score(const StripWork work, FloatRows q, float scale, FloatRows scores) {
   constexpr int kKeys = kLanes / Queries;
   constexpr int kTogether = std::min(kKeys, 4);  // Few enough for their pointers to fit registers.
   constexpr int64_t kPerLine = kCacheLine / sizeof(T);
@@ -70,8 +70,8 @@ template <class T, int Queries>
 
 // Handles Vectors vectors of columns, or with Ragged the part of one that ends the row.
 template <class T, int Queries, int Vectors, bool Ragged = false>
-TW_INLINE void weigh_columns(const StripWork& work, int64_t column, QueryRows weights,
-                             QueryRows totals) {
+TW_INLINE void weigh_columns(const StripWork& work, int64_t column, FloatRows weights,
+                             FloatRows totals) {
   F32 sums[Queries][Vectors];
   TW_UNROLL
   for (int i = 0; i < Queries * Vectors; ++i) sums[i / Vectors][i % Vectors] = F32{};
@@ -97,8 +97,8 @@ TW_INLINE void weigh_columns(const StripWork& work, int64_t column, QueryRows we
 
 // Takes the widest runs of columns whose sums fit in half of the registers, then narrower ones.
 template <class T, int Queries, int Vectors = std::min(8, kRegisters / 2 / Queries)>
-TW_INLINE void weigh_from(const StripWork& work, int64_t column, QueryRows weights,
-                          QueryRows sums) {
+TW_INLINE void weigh_from(const StripWork& work, int64_t column, FloatRows weights,
+                          FloatRows sums) {
   for (; column + Vectors * kLanes <= work.columns; column += Vectors * kLanes) {
     weigh_columns<T, Queries, Vectors>(work, column, weights, sums);
   }
@@ -111,13 +111,13 @@ TW_INLINE void weigh_from(const StripWork& work, int64_t column, QueryRows weigh
 }
 
 template <class T, int Queries>
-[[gnu::noinline]] void weigh(const StripWork work, QueryRows weights, QueryRows sums) {
+[[gnu::noinline]] void weigh(const StripWork work, FloatRows weights, FloatRows sums) {
   weigh_from<T, Queries>(work, 0, weights, sums);
 }
 
 }  // namespace
 
-void score_strip(DType dtype, const StripWork& work, QueryRows q, float scale, QueryRows scores) {
+void dot_strip(DType dtype, const StripWork& work, FloatRows q, float scale, FloatRows scores) {
   visit_narrow_float(dtype, [&]<class T>() {
     for_each_run(work.queries, [&]<int Queries>(int64_t first) {
       score<T, Queries>(work, q.from(first), scale, scores.from(first));
@@ -125,7 +125,7 @@ void score_strip(DType dtype, const StripWork& work, QueryRows q, float scale, Q
   });
 }
 
-void weigh_strip(DType dtype, const StripWork& work, QueryRows weights, QueryRows sums) {
+void weigh_strip(DType dtype, const StripWork& work, FloatRows weights, FloatRows sums) {
   visit_narrow_float(dtype, [&]<class T>() {
     for_each_run(work.queries, [&]<int Queries>(int64_t first) {
       weigh<T, Queries>(work, weights.from(first), sums.from(first));

@@ -1,0 +1,114 @@
+// Products bound by memory: b is read once, in place, and converted in registers.
+
+#include "core/workspace.hpp"
+#include "cpu/matmul/kernels.hpp"
+#include "cpu/threads/parallel.hpp"
+#include "cpu/tile/strips.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+// This many rows of a share a pass over b.
+constexpr int64_t kMaxRows = 16;
+
+// Computes some columns of at most kMaxRows rows of the result.
+class Pass {
+ public:
+  static int64_t scratch_bytes(const MatmulProblem& problem) {
+    const int64_t floats = padded_stride(problem.k) + padded_stride(kMaxFinishedColumns);
+    return std::min(problem.m, kMaxRows) * floats * int64_t{sizeof(float)};
+  }
+
+  Pass(const Product& product, Range rows, int64_t k, std::byte* scratch)
+      : product_(product),
+        rows_(rows),
+        k_(k),
+        a_{reinterpret_cast<float*>(scratch), padded_stride(k)},
+        sums_{a_[rows.size()], padded_stride(kMaxFinishedColumns)} {
+    if (k > 0) product.a.load(rows, {0, k}, a_.data, a_.stride);
+  }
+
+  void run(Range all_columns) const {
+    const int64_t pieces = ceil_div(all_columns.size(), kMaxFinishedColumns);
+    const int64_t step = round_up(ceil_div(all_columns.size(), pieces), 64);
+    for (int64_t first = all_columns.begin; first < all_columns.end; first += step) {
+      const Range columns{first, std::min(first + step, all_columns.end)};
+      for (int64_t row = 0; row < rows_.size(); ++row) {
+        std::fill_n(sums_[row], round_up(columns.size(), kLanes), 0.0F);
+      }
+      if (k_ > 0) {
+        const bool has_dense_columns = product_.b.row_stride == size_of(product_.b.dtype);
+        has_dense_columns ? take_dot_products(columns) : add_scaled_rows(columns);
+      }
+      for (int64_t row = 0; row < rows_.size(); ++row) {
+        product_.finish_row(rows_.begin + row, columns, sums_[row]);
+      }
+    }
+  }
+
+ private:
+  // Calls visit(work, first) on the strips of a matrix whose rows are dense. Each prefetches
+  // `rows_ahead` rows further on.
+  template <class Visitor>
+  void for_each_strip(const Matrix& matrix, Range rows, Range columns, int64_t rows_ahead,
+                      Visitor visit) const {
+    int64_t offsets[kStripRows];
+    for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
+      const int64_t count = std::min(kStripRows, rows.end - first);
+      if (first == rows.begin || count < kStripRows) {
+        for (int64_t i = 0; i < kStripRows; ++i) {
+          offsets[i] = std::min(i, count - 1) * matrix.row_stride;
+        }
+      }
+      const std::byte* base = matrix.at(first, columns.begin);
+      const Strip ahead{displaced(base, rows_ahead * matrix.row_stride), offsets};
+      visit(StripWork{{base, offsets}, ahead, count, columns.size(), rows_.size()}, first);
+    }
+  }
+
+  void take_dot_products(Range columns) const {
+    const Matrix weights = product_.b.transposed();
+    const int64_t rows_ahead = k_ * size_of(weights.dtype) < 512 ? kStripRows : 4;
+    for_each_strip(weights, columns, {0, k_}, rows_ahead, [&](const StripWork& work, int64_t at) {
+      dot_strip(weights.dtype, work, a_, 1, sums_.from(0, at - columns.begin));
+    });
+  }
+
+  void add_scaled_rows(Range columns) const {
+    for_each_strip(product_.b, {0, k_}, columns, kStripRows,
+                   [&](const StripWork& work, int64_t at) {
+                     weigh_strip(product_.b.dtype, work, a_.from(0, at), sums_);
+                   });
+  }
+
+  const Product& product_;
+  Range rows_;
+  int64_t k_;
+  FloatRows a_, sums_;
+};
+
+}  // namespace
+
+void multiply_few_rows(const MatmulProblem& problem, Context& context) {
+  const int64_t row_blocks = ceil_div(problem.m, kMaxRows);
+  const int64_t passes = element_count(problem.batch) * row_blocks;
+  const double nanoseconds = static_cast<double>(passes) * static_cast<double>(problem.n) *
+                             static_cast<double>(problem.k + 8) *
+                             static_cast<double>(std::min(problem.m, kMaxRows) + 3) / 40;
+  const int workers = workers_for(context, nanoseconds);
+  const int64_t pieces = ceil_div(workers * (nanoseconds > workers * 1e6 ? 4 : 1), passes);
+  const int64_t step = round_up(ceil_div(problem.n, pieces), 32);
+  const int64_t column_blocks = ceil_div(problem.n, step);
+
+  const int64_t bytes = Pass::scratch_bytes(problem);
+  const Scratch scratch(context, workers * bytes);
+  run_tasks(context, workers, passes * column_blocks, [&](int64_t task, int worker) {
+    const int64_t pass = task / column_blocks;
+    const Product product(problem, pass / row_blocks);
+    Pass(product, piece({0, problem.m}, kMaxRows, pass % row_blocks), problem.k,
+         scratch.data() + worker * bytes)
+        .run(piece({0, problem.n}, step, task % column_blocks));
+  });
+}
+
+TW_TARGET_END
