@@ -10,6 +10,8 @@ export PATH := $(BIN):$(PATH)
 # Lets the builds in different folders share compiled objects.
 export CCACHE_BASEDIR := /
 export CCACHE_NOHASHDIR := 1
+# Without cached bytecode, every import of PyTorch takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp')
 

@@ -10,6 +10,9 @@ namespace tilewright {
 /// To a floating-point dtype a value is rounded once, to nearest even. To an integer one it is
 /// truncated and wraps; NaN and floats beyond int32 (for int64: beyond int64) count as the lowest
 /// value of that type.
+///
+/// If one side is quantised, the other is too, or is float32, float16 or bfloat16. Their rows must
+/// hold the same number of values.
 void copy(const TensorView& src, const TensorView& out, Context& context = default_context());
 
 /// Another name for copy: out's dtype is the one to cast to.

@@ -6,8 +6,12 @@
 
 namespace tilewright {
 
-/// The type of a tensor's elements.
-enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, i16, i8, u8, boolean };
+/// The type of a tensor's elements. An element of q8_0 or q4_0 is one of ggml's blocks, so the last
+/// size and all strides count blocks. Only copy, append_kv and attention's k and v take those.
+enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, i16, i8, u8, boolean, q8_0, q4_0 };
+
+/// The values in a quantised block.
+inline constexpr int kBlockValues = 32;
 
 /// The bytes in one element.
 constexpr std::int64_t size_of(DType dtype) {
@@ -22,12 +26,17 @@ constexpr std::int64_t size_of(DType dtype) {
     case DType::bf16:
     case DType::i16:
       return 2;
+    case DType::q8_0:
+      return 2 + kBlockValues;
+    case DType::q4_0:
+      return 2 + kBlockValues / 2;
     default:
       return 1;
   }
 }
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bf16; }
+constexpr bool is_quantized(DType dtype) { return dtype == DType::q8_0 || dtype == DType::q4_0; }
 
 /// The name that NumPy and PyTorch use, such as "float32".
 std::string_view name_of(DType dtype);

@@ -6,37 +6,13 @@
 namespace tilewright::conformance {
 namespace {
 
-constexpr std::array kDTypes{DType::f32, DType::f16, DType::bf16};
-
 auto constant(Number value) {
   return [value](const Dims&) { return value; };
 }
 
 void check_random_options(Harness& harness) {
-  Random& random = harness.random();
   for (int i = 0; i < harness.cases(400); ++i) {
-    AttentionShape shape;
-    shape.batch = random.pick<Dims>({{}, {1}, {2}, {3}, {2, 1}, {1, 2, 1, 1, 2}});
-    shape.kv_heads = random.between(1, 3);
-    shape.heads = shape.kv_heads * random.pick({1, 1, 2, 3, 4, 7});
-    shape.rows = random.between(1, random.pick({1, 5, 20, 70}));
-    shape.keys = random.between(1, random.pick({4, 40, 300}));
-    shape.d = random.chance(0.5) ? random.between(1, 40) : random.pick({32, 64, 80, 128});
-    shape.dv = random.chance(0.6) ? shape.d : random.between(1, 70);
-    const DType dtype = kDTypes[i % kDTypes.size()];
-    AttentionCase test(harness, shape, dtype);
-    for (GuardedTensor* cache : {&test.k, &test.v}) {
-      if (!random.chance(0.25)) continue;
-      // Narrower than Q, or shared by batch entries.
-      const Dims& sizes = cache->view().sizes;
-      const int rank = sizes.size();
-      *cache = harness.uniform(dtype == DType::f32 ? random.pick({DType::f16, DType::bf16}) : dtype,
-                               append(harness.broadcastable(shape.batch),
-                                      {sizes[rank - 3], sizes[rank - 2], sizes[rank - 1]}),
-                               -1, 1);
-    }
-    test.add_random_options();
-    test.check("random options");
+    AttentionCase::random(harness, kNarrowFloats[i % kNarrowFloats.size()]).check("random options");
   }
 }
 
@@ -54,7 +30,7 @@ void check_large_shapes(Harness& harness) {
                                                {{2}, 2, 2, 5, 0, 8, 8}}};
   for (int round = 0; round < harness.cases(9); ++round) {
     for (std::size_t i = 0; i < shapes.size(); ++i) {
-      AttentionCase test(harness, shapes[i], kDTypes[(round + i) % kDTypes.size()]);
+      AttentionCase test(harness, shapes[i], kNarrowFloats[(round + i) % kNarrowFloats.size()]);
       if (round > 0) test.add_random_options();
       test.check("large shape");
     }
@@ -128,7 +104,7 @@ void check_storage(Harness& harness, DType dtype) {
 void check_merges(Harness& harness) {
   Random& random = harness.random();
   for (int i = 0; i < harness.cases(60); ++i) {
-    const DType dtype = kDTypes[i % kDTypes.size()];
+    const DType dtype = kNarrowFloats[i % kNarrowFloats.size()];
     const Dims rows = random.pick<Dims>({{}, {7}, {2, 3, 5}, {3, 150}});
     const Dims sizes = append(rows, {random.pick({1, 7, 64, 81})});
     std::vector<GuardedTensor> outs;
@@ -158,7 +134,7 @@ void check_merges(Harness& harness) {
 }  // namespace
 
 void check_attention(Harness& harness) {
-  for (const DType dtype : kDTypes) {
+  for (const DType dtype : kNarrowFloats) {
     for (const int64_t rows : {1, 6, 53}) check_special_rows(harness, dtype, rows);
     check_storage(harness, dtype);
   }

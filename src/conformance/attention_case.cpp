@@ -19,7 +19,32 @@ AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DTyp
                         layout)),
       harness_(harness) {}
 
-void AttentionCase::add_random_options() {
+AttentionCase AttentionCase::random(Harness& harness, DType dtype) {
+  Random& random = harness.random();
+  AttentionShape shape;
+  shape.batch = random.pick<Dims>({{}, {1}, {2}, {3}, {2, 1}, {1, 2, 1, 1, 2}});
+  shape.kv_heads = random.between(1, 3);
+  shape.heads = shape.kv_heads * random.pick({1, 1, 2, 3, 4, 7});
+  shape.rows = random.between(1, random.pick({1, 5, 20, 70}));
+  shape.keys = random.between(1, random.pick({4, 40, 300}));
+  shape.d = random.chance(0.5) ? random.between(1, 40) : random.pick({32, 64, 80, 128});
+  shape.dv = random.chance(0.6) ? shape.d : random.between(1, 70);
+  AttentionCase test(harness, shape, dtype);
+  for (GuardedTensor* cache : {&test.k, &test.v}) {
+    if (!random.chance(0.25)) continue;
+    // Narrower than Q, or shared by batch entries.
+    const Dims& sizes = cache->view().sizes;
+    const int rank = sizes.size();
+    *cache = harness.uniform(dtype == DType::f32 ? random.pick({DType::f16, DType::bf16}) : dtype,
+                             append(harness.broadcastable(shape.batch),
+                                    {sizes[rank - 3], sizes[rank - 2], sizes[rank - 1]}),
+                             -1, 1);
+  }
+  test.add_random_options();
+  return test;
+}
+
+void AttentionCase::add_random_options(bool with_lengths) {
   Random& random = harness_.random();
   const Dims per_head = append(shape.batch, {shape.heads});
   const Dims per_score = append(per_head, {shape.rows, shape.keys});
@@ -48,7 +73,8 @@ void AttentionCase::add_random_options() {
   if (random.chance(0.2)) options.softcap = random.pick({0.5, 5.0, 50.0});
   if (random.chance(0.2)) options.alibi_slopes = floats(per_head, 0, 0.1);
   if (random.chance(0.2)) options.sinks = floats(per_head, -2, 4);
-  if (random.chance(0.3)) {
+  if (random.chance(0.1)) options.first_position = random.between(-shape.rows, shape.keys);
+  if (with_lengths && random.chance(0.3)) {
     const DType dtype = random.pick({DType::i32, DType::i64});
     set_lengths(harness_.uniform(dtype, shape.batch, 0, static_cast<double>(shape.keys + 1)));
   }
@@ -75,6 +101,7 @@ std::string AttentionCase::describe(std::string_view name) const {
   note(options.softcap.has_value(), " softcap");
   note(options.alibi_slopes.has_value(), " alibi");
   note(options.sinks.has_value(), " sinks");
+  note(options.first_position.has_value(), " first_position");
   note(options.kv_lengths.has_value(), " kv_lengths");
   return text;
 }

@@ -16,10 +16,15 @@ class AttentionCase {
   AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
                 std::optional<Layout> layout = {});
 
+  // Of a small random shape, with random options.
+  static AttentionCase random(Harness& harness, DType dtype);
+
   // Keeps a tensor alive for as long as the case.
   TensorView keep(const GuardedTensor& tensor) { return kept_.emplace_back(tensor); }
 
-  void add_random_options();
+  void add_random_options(bool with_lengths = true);
+
+  std::string describe(std::string_view name) const;
 
   // Sets kv_lengths, and fills the slots past them with NaN.
   void set_lengths(const GuardedTensor& lengths);
@@ -34,8 +39,6 @@ class AttentionCase {
   AttentionOptions options;
 
  private:
-  std::string describe(std::string_view name) const;
-
   Harness& harness_;
   std::vector<GuardedTensor> kept_;
 };

@@ -6,6 +6,8 @@
 namespace tilewright::conformance {
 
 void check_attention(Harness& harness);
+void check_serving(Harness& harness);
+void check_backward(Harness& harness);
 void check_elementwise(Harness& harness);
 void check_copy(Harness& harness);
 void check_indexing(Harness& harness);
@@ -18,9 +20,11 @@ struct Family {
   void (*check)(Harness&);
 };
 
-constexpr std::array kFamilies{Family{"attention", check_attention},
-                               Family{"elementwise", check_elementwise}, Family{"copy", check_copy},
-                               Family{"indexing", check_indexing}, Family{"matmul", check_matmul}};
+constexpr std::array kFamilies{
+    Family{"attention", check_attention}, Family{"serving", check_serving},
+    Family{"backward", check_backward},   Family{"elementwise", check_elementwise},
+    Family{"copy", check_copy},           Family{"indexing", check_indexing},
+    Family{"matmul", check_matmul}};
 
 }  // namespace
 

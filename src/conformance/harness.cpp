@@ -75,6 +75,13 @@ std::string describe(std::span<const TensorView> views) {
   return text;
 }
 
+TensorView bytes_of(TensorView view) {
+  const int64_t size = size_of(view.dtype);
+  for (int64_t& stride : view.strides) stride *= size;
+  return {view.storage, view.offset * size,         DType::u8,
+          view.device,  append(view.sizes, {size}), append(view.strides, {1})};
+}
+
 double rounding_error(DType dtype) {
   constexpr std::array kErrors{0x1p-53, 0x1p-24, 0x1p-11, 0x1p-8};
   return is_floating(dtype) ? kErrors[static_cast<int>(dtype)] : 0;

@@ -20,6 +20,11 @@ inline constexpr std::array kAllDTypes{DType::f64, DType::f32,    DType::f16, DT
                                        DType::i64, DType::i32,    DType::i16, DType::i8,
                                        DType::u8,  DType::boolean};
 
+inline constexpr std::array kNarrowFloats{DType::f32, DType::f16, DType::bf16};
+
+// The same memory with one more axis, for the bytes of an element.
+TensorView bytes_of(TensorView view);
+
 // The dtypes, sizes and strides, for a failure's message.
 std::string describe(std::span<const TensorView> views);
 

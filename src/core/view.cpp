@@ -108,6 +108,13 @@ TensorView broadcast_to(const TensorView& view, const Dims& sizes) {
   return result;
 }
 
+TensorView without_repeats(TensorView view) {
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    if (view.strides[axis] == 0) view.sizes[axis] = std::min<int64_t>(view.sizes[axis], 1);
+  }
+  return view;
+}
+
 TensorView unsqueeze(const TensorView& view, int axis) {
   TensorView result = view;
   result.sizes.push_back(1);

@@ -11,6 +11,11 @@ namespace tilewright {
 
 int64_t element_count(const Dims& sizes);
 
+// The values along the last axis, which for a quantised dtype are more than its elements.
+inline int64_t row_length(const TensorView& view) {
+  return view.sizes[view.rank() - 1] * (is_quantized(view.dtype) ? kBlockValues : 1);
+}
+
 // The address of a host view's first element.
 inline std::byte* data_of(const TensorView& view) {
   return static_cast<std::byte*>(view.storage) + view.offset * size_of(view.dtype);
@@ -30,6 +35,8 @@ std::byte* address_of(const TensorView& view, const Dims& coordinates);
 std::optional<Dims> broadcast_shapes(const Dims& a, const Dims& b);
 bool broadcasts_to(const Dims& from, const Dims& to);
 TensorView broadcast_to(const TensorView& view, const Dims& sizes);
+// Undoes that: an axis with a stride of zero keeps one entry at most.
+TensorView without_repeats(TensorView view);
 
 // Inserts an axis of size 1.
 TensorView unsqueeze(const TensorView& view, int axis);

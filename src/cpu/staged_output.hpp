@@ -22,7 +22,7 @@ class StagedOutput {
   void commit() const { copy(view_, output_, context_); }
 
  private:
-  const TensorView& output_;
+  TensorView output_;
   Context& context_;
   Scratch scratch_;
   TensorView view_;

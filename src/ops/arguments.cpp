@@ -20,7 +20,12 @@ void Arguments::shape(std::string_view name, const Dims& sizes) const {
 }
 
 void Arguments::input(std::string_view name, const TensorView& view) {
-  if (view.dtype > DType::boolean) fail<TypeError>(name, " has ", view.dtype);
+  const bool has_blocks = is_quantized(view.dtype);
+  if (view.dtype > DType::q4_0) fail<TypeError>(name, " has ", view.dtype);
+  if (has_blocks && quantized_ == Quantized::refused) {
+    fail<TypeError>(name, " must not be quantised, got ", view.dtype);
+  }
+  if (has_blocks && view.rank() == 0) fail(name, " must have an axis of blocks, got none");
   if (view.strides.size() != view.rank()) {
     fail(name, " must have a stride for each size, got ", view.strides, " for ", view.sizes);
   }
@@ -35,8 +40,9 @@ void Arguments::input(std::string_view name, const TensorView& view) {
   }
   if (element_count(view.sizes) > 0) {
     if (view.storage == nullptr) fail(name, " has the shape ", view.sizes, " but no storage");
-    if ((reinterpret_cast<std::intptr_t>(view.storage) & (size_of(view.dtype) - 1)) != 0) {
-      fail(name, " must start at a multiple of its element size, ", size_of(view.dtype), " bytes");
+    const int64_t alignment = has_blocks ? 2 : size_of(view.dtype);
+    if ((reinterpret_cast<std::intptr_t>(view.storage) & (alignment - 1)) != 0) {
+      fail(name, " must start at a multiple of its element size, ", alignment, " bytes");
     }
   }
   if (!device_) device_ = view.device;
@@ -56,6 +62,11 @@ void Arguments::output(std::string_view name, const TensorView& view, DType dtyp
 
 void Arguments::floating(std::string_view name, const TensorView& view) const {
   if (!is_floating(view.dtype)) fail<TypeError>(name, " must be floating-point, got ", view.dtype);
+}
+
+void Arguments::narrow_or_quantized(std::string_view name, const TensorView& view) const {
+  if (is_quantized(view.dtype) || (is_floating(view.dtype) && view.dtype != DType::f64)) return;
+  fail<TypeError>(name, " must be float32, float16, bfloat16 or quantised, got ", view.dtype);
 }
 
 void Arguments::index_dtype(std::string_view name, const TensorView& view) const {

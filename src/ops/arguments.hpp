@@ -9,10 +9,13 @@
 
 namespace tilewright {
 
+enum class Quantized : bool { refused, allowed };
+
 // Checks the tensors of one call. Every error names the op and the argument.
 class Arguments {
  public:
-  explicit Arguments(std::string_view op) : op_(op) {}
+  explicit Arguments(std::string_view op, Quantized quantized = Quantized::refused)
+      : op_(op), quantized_(quantized) {}
 
   // Checks that a view is well formed and on the same device as those before it.
   void input(std::string_view name, const TensorView& view);
@@ -24,6 +27,7 @@ class Arguments {
   void shape(std::string_view name, const Dims& sizes) const;
 
   void floating(std::string_view name, const TensorView& view) const;
+  void narrow_or_quantized(std::string_view name, const TensorView& view) const;
   void index_dtype(std::string_view name, const TensorView& view) const;
   void dtype(std::string_view name, const TensorView& view, DType expected) const;
   void sizes(std::string_view name, const TensorView& view, const Dims& expected) const;
@@ -44,6 +48,7 @@ class Arguments {
 
  private:
   std::string_view op_;
+  Quantized quantized_;
   std::optional<Device> device_;
 };
 

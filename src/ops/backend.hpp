@@ -5,6 +5,8 @@
 namespace tilewright {
 
 struct AttentionProblem;
+struct AttentionBackwardProblem;
+struct AppendProblem;
 struct MergeProblem;
 struct ElementwiseProblem;
 struct CopyProblem;
@@ -16,6 +18,8 @@ struct MatmulProblem;
 // All that one kind of device can run.
 struct Backend {
   KernelTable<AttentionProblem> attention{"attention"};
+  KernelTable<AttentionBackwardProblem> attention_backward{"attention_backward"};
+  KernelTable<AppendProblem> append_kv{"append_kv"};
   KernelTable<MergeProblem> merge_attention{"merge_attention"};
   KernelTable<ElementwiseProblem> elementwise{"elementwise"};
   KernelTable<CopyProblem> copy{"copy"};
@@ -27,6 +31,8 @@ struct Backend {
   std::vector<std::string> kernel_names() const {
     std::vector<std::string> names;
     attention.list(names);
+    attention_backward.list(names);
+    append_kv.list(names);
     merge_attention.list(names);
     elementwise.list(names);
     copy.list(names);

@@ -3,11 +3,27 @@
 #include "ops/elementwise_call.hpp"
 
 namespace tilewright {
+namespace {
+
+// The shape in which src gives a value for each of out's.
+Dims source_shape(Arguments& check, const TensorView& src, const TensorView& out) {
+  if (!is_quantized(src.dtype) && !is_quantized(out.dtype)) return out.sizes;
+  check.input("src", src);
+  check.narrow_or_quantized("src", src);
+  check.narrow_or_quantized("out", out);
+  if (src.rank() == 0 || out.rank() == 0 || row_length(src) != row_length(out)) {
+    check.fail("src and out must have rows of the same length, with ", kBlockValues,
+               " values in a block, got ", src.dtype, src.sizes, " and ", out.dtype, out.sizes);
+  }
+  return append(drop_last(out.sizes, 1), {src.sizes[src.rank() - 1]});
+}
+
+}  // namespace
 
 void copy(const TensorView& src, const TensorView& out, Context& context) {
-  Arguments check("copy");
+  Arguments check("copy", Quantized::allowed);
   check.output("out", out, out.dtype, out.sizes);
-  const TensorView source = check.broadcast("src", src, out.sizes);
+  const TensorView source = check.broadcast("src", src, source_shape(check, src, out));
   const Backend& backend = check.backend();
   if (element_count(out.sizes) == 0) return;
   const bool overlaps = may_overlap(source, out);

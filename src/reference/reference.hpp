@@ -13,6 +13,15 @@ namespace tilewright::reference {
 void attention(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& out,
                const AttentionOptions& options);
 
+// Adds to the gradients in `sums`, which are float64.
+void attention_backward(const TensorView& grad_out, const TensorView& q, const TensorView& k,
+                        const TensorView& v, const TensorView& out, const AttentionGradients& sums,
+                        const AttentionOptions& options, const std::optional<TensorView>& grad_lse);
+
+// For finite values.
+void quantize(const TensorView& x, const TensorView& blocks);
+void dequantize(const TensorView& blocks, const TensorView& out);
+
 void merge_attention(std::span<const TensorView> outs, std::span<const TensorView> lses,
                      const TensorView& out, const TensorView& lse);
 

@@ -8,8 +8,8 @@
 #include "core/workspace.hpp"
 #include "cpu/attention/kernels.hpp"
 #include "cpu/attention/scores.hpp"
-#include "cpu/tile/strips.hpp"
 #include "cpu/simd/math.hpp"
+#include "cpu/tile/strips.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -138,7 +138,7 @@ class Decode {
     for_each_strip(k, count, next, [&](StripWork& work, int64_t query, int64_t key) {
       const DType dtype = stage(k.operand, work);
       dot_strip(dtype, work, buffers_.q.from(query), problem_.scale,
-                  buffers_.scores.from(query, key));
+                buffers_.scores.from(query, key));
     });
   }
 

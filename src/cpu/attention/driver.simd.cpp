@@ -117,28 +117,31 @@ class Wave {
 }  // namespace
 
 void run_attention(const AttentionProblem& problem, Context& context, KernelChoice choose) {
+  check_batching("attention", problem);
   if (problem.out_overlaps_input) {
-    const StagedOutput staged(problem.out, context);
+    const StagedOutput staged(without_repeats(problem.out), context);
     AttentionProblem apart = problem;
-    apart.out = staged.view();
+    apart.out = broadcast_to(staged.view(), problem.out.sizes);
     apart.out_overlaps_input = false;
     run_attention(apart, context, choose);
     return staged.commit();
   }
-  check_lengths(problem);
 
   const double nanoseconds = estimate_nanoseconds(problem);
   const int workers = workers_for(context, nanoseconds);
   // Several blocks for each thread even out unequal blocks and unequal cores.
-  const int64_t blocks_per_worker = workers > 1 && nanoseconds / workers > 1e6 ? 2 : 1;
+  const int blocks_per_worker = workers > 1 && nanoseconds / workers > 1e6 ? 2 : 1;
   const int64_t entries = element_count(problem.batch);
-  const int64_t wanted_blocks = ceil_div(workers * blocks_per_worker, entries);
   for (int64_t entry = 0; entry < entries;) {
     Wave wave(problem, workers);
     for (; entry < entries && !wave.is_full(); ++entry) {
       const Sequence sequence(problem, entry);
+      if (sequence.rows == 0) continue;
+      const double share =
+          estimate_nanoseconds(problem, sequence.rows, sequence.keys) / nanoseconds;
+      const auto wanted_blocks = static_cast<int64_t>(share * workers * blocks_per_worker + 0.99);
       const BlockKernel& kernel = choose(problem, sequence.query_count());
-      wave.add(entry, plan_sequence(sequence, kernel, wanted_blocks));
+      wave.add(entry, plan_sequence(sequence, kernel, std::max<int64_t>(wanted_blocks, 1)));
     }
     wave.run(context);
   }

@@ -5,6 +5,7 @@
 
 #include "cpu/attention/block.hpp"
 #include "cpu/simd/simd.hpp"
+#include "cpu/tile/rows.hpp"
 #include "tilewright/context.hpp"
 
 TW_TARGET_BEGIN
@@ -17,6 +18,14 @@ extern const BlockKernel kPrefillBf16Kernel;
 using KernelChoice = const BlockKernel& (*)(const AttentionProblem&, int64_t queries);
 void run_attention(const AttentionProblem& problem, Context& context, KernelChoice choose);
 
+// Some keys of one head of k or v. Their offsets are written to `offsets`.
+inline Rows key_rows(const Sequence& sequence, const Operand& operand, int64_t head, Range keys,
+                     int64_t columns, int64_t* offsets) {
+  sequence.locate_keys(operand, keys, offsets);
+  return {operand.row({head, 0}), offsets,      keys.size(), columns,
+          operand.column_stride,  operand.dtype};
+}
+
 // Whether the weighted sums of the first `count` queries are all finite.
 bool all_finite(SoftmaxStates states, int64_t count, int64_t dv);
 
@@ -26,5 +35,7 @@ void finish_queries(const Sequence& sequence, const Block& block, SoftmaxStates 
                     int64_t splits, int64_t split_stride);
 
 void merge_attention(const MergeProblem& problem, Context& context);
+void append_kv(const AppendProblem& problem, Context& context);
+void attention_backward(const AttentionBackwardProblem& problem, Context& context);
 
 TW_TARGET_END

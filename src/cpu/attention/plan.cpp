@@ -63,13 +63,25 @@ SequencePlan plan_sequence(const Sequence& sequence, const BlockKernel& kernel,
   return plan;
 }
 
-double estimate_nanoseconds(const AttentionProblem& problem) {
+double estimate_nanoseconds(const AttentionProblem& problem, int64_t rows, int64_t keys) {
   constexpr double kMultiplyAddsPerNanosecond = 30;
   constexpr double kQueriesWorthOneRead = 2;
-  const double queries = static_cast<double>(problem.rows * problem.group()) + kQueriesWorthOneRead;
-  const auto heads = static_cast<double>(element_count(problem.batch) * problem.kv_heads);
-  return heads * queries * static_cast<double>(problem.keys + 8) *
+  const double queries = static_cast<double>(rows * problem.group()) + kQueriesWorthOneRead;
+  return static_cast<double>(problem.kv_heads) * queries * static_cast<double>(keys + 8) *
          static_cast<double>(problem.d + problem.dv + 16) / kMultiplyAddsPerNanosecond;
+}
+
+double estimate_nanoseconds(const AttentionProblem& problem) {
+  const int64_t entries = element_count(problem.batch);
+  if (!problem.q_offsets && !problem.kv_offsets && !problem.kv_lengths) {
+    return static_cast<double>(entries) * estimate_nanoseconds(problem, problem.rows, problem.keys);
+  }
+  double total = 0;
+  for (int64_t entry = 0; entry < entries; ++entry) {
+    const Placement placement(problem, entry);
+    total += estimate_nanoseconds(problem, placement.rows, placement.keys);
+  }
+  return total;
 }
 
 }  // namespace tilewright::cpu

@@ -27,7 +27,8 @@ struct SequencePlan {
 SequencePlan plan_sequence(const Sequence& sequence, const BlockKernel& kernel,
                            int64_t wanted_blocks);
 
-// A rough time on one core.
+// Rough times on one core, of one sequence and of all.
+double estimate_nanoseconds(const AttentionProblem& problem, int64_t rows, int64_t keys);
 double estimate_nanoseconds(const AttentionProblem& problem);
 
 }  // namespace tilewright::cpu

@@ -135,13 +135,7 @@ class Prefill {
   }
 
   Rows rows_of(const Operand& operand, Range keys, int64_t columns, int64_t* offsets) const {
-    sequence_.locate_keys(operand, keys, offsets);
-    return {operand.row({block_.kv_heads.begin, 0}),
-            offsets,
-            keys.size(),
-            columns,
-            operand.column_stride,
-            operand.dtype};
+    return key_rows(sequence_, operand, block_.kv_heads.begin, keys, columns, offsets);
   }
 
   void load_keys_and_values(Range keys) {

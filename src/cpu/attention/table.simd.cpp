@@ -21,11 +21,25 @@ const char* refuse_float64(const AttentionProblem& problem) {
 }
 
 const char* refuse_all_but_bf16(const AttentionProblem& problem) {
-  return problem.q.dtype == DType::bf16 ? nullptr : "q must be bfloat16";
+  const auto is_bf16 = [](const TensorView& view) { return view.dtype == DType::bf16; };
+  return is_bf16(problem.q) && is_bf16(problem.k) && is_bf16(problem.v)
+             ? nullptr
+             : "q, k and v must be bfloat16";
 }
 
 bool has_few_queries(const AttentionProblem& problem) {
   return problem.rows * problem.group() <= kMostDecodeQueries;
+}
+
+bool is_packed(const AttentionProblem& problem) { return problem.q_offsets.has_value(); }
+
+// Gives each sequence the kernel that it would get alone, and so the same bits.
+void run_mixed(const AttentionProblem& problem, Context& context) {
+  run_attention(problem, context, [](const AttentionProblem& whole, int64_t queries) -> auto& {
+    if (queries <= kMostDecodeQueries) return kDecodeKernel;
+    const bool takes_bf16 = has_bf16_products() && refuse_all_but_bf16(whole) == nullptr;
+    return takes_bf16 ? kPrefillBf16Kernel : kPrefillKernel;
+  });
 }
 
 const char* refuse_float64_parts(const MergeProblem& problem) {
@@ -37,11 +51,16 @@ const char* refuse_float64_parts(const MergeProblem& problem) {
 
 void add_attention_kernels(Backend& backend) {
   auto& table = backend.attention;
+  table.add({"mixed." TW_TARGET_NAME, run_mixed, refuse_float64, is_packed});
   table.add({"decode." TW_TARGET_NAME, run_with<kDecodeKernel>, refuse_float64, has_few_queries});
   if (has_bf16_products()) {
     table.add({"prefill_bf16." TW_TARGET_NAME, run_with<kPrefillBf16Kernel>, refuse_all_but_bf16});
   }
   table.add({"prefill." TW_TARGET_NAME, run_with<kPrefillKernel>, refuse_float64});
+  backend.attention_backward.add(
+      {"blocks." TW_TARGET_NAME, attention_backward,
+       [](const AttentionBackwardProblem& problem) { return refuse_float64(problem.forward); }});
+  backend.append_kv.add({"rows." TW_TARGET_NAME, append_kv});
   backend.merge_attention.add({"rows." TW_TARGET_NAME, merge_attention, refuse_float64_parts});
 }
 

@@ -4,6 +4,9 @@
 #include "ops/elementwise_problem.hpp"
 
 TW_TARGET_BEGIN
+
+void copy_blocks(const CopyProblem& problem, Context& context);
+
 namespace {
 
 constexpr int64_t kTileElements = 16384;
@@ -16,6 +19,7 @@ void run(const CopyProblem& problem, Context& context) {
     run({from, staged.view()}, context);
     return staged.commit();
   }
+  if (is_quantized(from.dtype) || is_quantized(to.dtype)) return copy_blocks(problem, context);
   const std::array views{&to, &from};
   // A transposed tile reads and writes runs of 512 bytes, and fits in the L2 cache.
   const int64_t side =

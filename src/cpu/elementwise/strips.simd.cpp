@@ -52,8 +52,12 @@ class Interpreter {
     return round_up(largest.count() * slots.element_size, kCacheLine) + kCacheLine;
   }
 
-  Interpreter(const ElementwiseProblem& problem, const Slots& slots, const Tiling& tiling, std::byte* scratch)
- : problem_(problem), stores_(stores_for(problem, tiling)), is_large_(tiling.should_stream()), spare_(scratch + slots.count * slot_bytes(slots, tiling.largest())) {
+  Interpreter(const ElementwiseProblem& problem, const Slots& slots, const Tiling& tiling,
+              std::byte* scratch)
+      : problem_(problem),
+        stores_(stores_for(problem, tiling)),
+        is_large_(tiling.should_stream()),
+        spare_(scratch + slots.count * slot_bytes(slots, tiling.largest())) {
     const Extent largest = tiling.largest();
     for (std::size_t i = 0; i < problem.program.size(); ++i) {
       const Instruction& instruction = problem.program[i];

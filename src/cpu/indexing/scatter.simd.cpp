@@ -24,7 +24,10 @@ class Accumulator {
   static constexpr int64_t kLongestRun = 1024;
 
   Accumulator(const Method& method, int64_t slots, std::byte* scratch)
- : dtype_(method.dtype), wide_(method.wide), is_mean_(method.is_mean), initial_offset_(method.initial_offset) {
+      : dtype_(method.dtype),
+        wide_(method.wide),
+        is_mean_(method.is_mean),
+        initial_offset_(method.initial_offset) {
     Carver carver(scratch);
     sums_ = carver.take<std::byte>(slots * size_of(wide_));
     counts_ = carver.take<int64_t>(is_mean_ ? slots : 0);
@@ -97,7 +100,9 @@ class Accumulator {
                          entry * box.entry_stride;
       const int64_t slot = row * layout.row + column * layout.column + entry * layout.entry;
       for (int64_t at = 0; at < count; at += kLongestRun) {
-        visit(Run{{table + at * stride, along_columns && is_dense ? box.entry_stride : 0, stride}, slot + at, std::min(kLongestRun, count - at)});
+        visit(Run{{table + at * stride, along_columns && is_dense ? box.entry_stride : 0, stride},
+                  slot + at,
+                  std::min(kLongestRun, count - at)});
       }
     };
     for (int64_t row = 0; row < box.rows.count; ++row) {
@@ -175,13 +180,14 @@ bool boxes_can_initialise(const ScatterProblem& problem) {
          (same_elements(problem.initial, table) || !may_overlap(problem.initial, table));
 }
 
-void apply_updates(const IndexedAccess& access, Reduce reduce, std::optional<int64_t> initial_offset, Context& context) {
+void apply_updates(const IndexedAccess& access, Reduce reduce,
+                   std::optional<int64_t> initial_offset, Context& context) {
   const DType dtype = access.table.dtype;
-  const Method method{dtype, is_half(dtype) && reduce != Reduce::none ? DType::f32 : dtype, reduce == Reduce::mean, initial_offset};
+  const Method method{dtype, is_half(dtype) && reduce != Reduce::none ? DType::f32 : dtype,
+                      reduce == Reduce::mean, initial_offset};
   const bool accumulates = method.accumulates();
   const int workers = workers_for(context, access);
-  const Boxes boxes(access, size_of(method.wide),
-                    workers);
+  const Boxes boxes(access, size_of(method.wide), workers);
 
   // Each part of the entries reads all indices, so there are no more parts than threads or the
   // limit on scratch memory ask for.
@@ -191,8 +197,7 @@ void apply_updates(const IndexedAccess& access, Reduce reduce, std::optional<int
   int64_t part_size = ceil_div(entries.size(), ceil_div(workers, boxes.count()));
   if (accumulates) part_size = std::min(part_size, std::max<int64_t>(kMostSlots / lanes, 1));
   const int64_t parts = ceil_div(entries.size(), part_size);
-  const int64_t bytes =
-      accumulates ? Accumulator(method, part_size * lanes, nullptr).bytes : 0;
+  const int64_t bytes = accumulates ? Accumulator(method, part_size * lanes, nullptr).bytes : 0;
   const Scratch scratch(context, workers * bytes);
 
   run_tasks(context, workers, boxes.count() * parts, [&](int64_t task, int worker) {
@@ -202,8 +207,7 @@ void apply_updates(const IndexedAccess& access, Reduce reduce, std::optional<int
     Box box = boxes[task / parts];
     box.start.table += update.entries.begin * box.entry_stride;
     if (!accumulates) return update_box(box, update);
-    Accumulator(method, part_size * lanes, scratch.data() + worker * bytes)
-        .reduce(box, update);
+    Accumulator(method, part_size * lanes, scratch.data() + worker * bytes).reduce(box, update);
   });
 }
 
@@ -222,7 +226,8 @@ void run_scatter(const ScatterProblem& problem, Context& context) {
   check_indices(problem.check, context);
   const bool has_updates = element_count(access.index.sizes) > 0;
   if (has_updates && boxes_can_initialise(problem)) {
-    return apply_updates(access, problem.reduce, data_of(problem.initial) - data_of(access.table), context);
+    return apply_updates(access, problem.reduce, data_of(problem.initial) - data_of(access.table),
+                         context);
   }
   copy(problem.initial, access.table, context);
   if (has_updates) apply_updates(access, problem.reduce, std::nullopt, context);

@@ -31,7 +31,8 @@ struct Product {
   // The same with the result's rows and columns exchanged, for finish_row.
   Product with_result_transposed() const;
 
-  // Adds the bias to at most kMaxFinishedColumns sums, which are padded to a vector, and stores them.
+  // Adds the bias to at most kMaxFinishedColumns sums, which are padded to a vector, and stores
+  // them.
   void finish_row(int64_t row, Range columns, float* sums) const;
 
   Matrix a, b, out;

@@ -23,8 +23,8 @@ struct Buffers {
   Buffers(int64_t rows, int64_t columns, std::byte* scratch)
       : panel_sums(round_up(rows, 16) * kTileWidth) {
     Carver carver(scratch);
-    a = carver.take<float>(std::max(round_up(rows, 16) * padded_stride(kDepth),
-                                    kDepth * padded_stride(rows)));
+    a = carver.take<float>(
+        std::max(round_up(rows, 16) * padded_stride(kDepth), kDepth * padded_stride(rows)));
     panel = carver.take<float>(kDepth * kTileWidth);
     staged = carver.take<float>(kTileWidth * padded_stride(std::max(kDepth, kMaxRows)));
     sums = carver.take<float>(ceil_div(columns, kTileWidth) * panel_sums);

@@ -38,10 +38,9 @@ struct Accumulators {
   F32 sums[Height][Vectors];
 
   // sums[i] = Σ a[i·row_stride + step·step_stride] · (row `step` of b), for step below `steps`.
-  // The rows of b are kTileWidth words apart.
   template <class Product>
   TW_INLINE void multiply(const float* a, int64_t row_stride, int64_t step_stride, const float* b,
-                          int64_t steps) {
+                          int64_t steps, int64_t b_stride = kTileWidth) {
     for_each([](int, int, F32& sum) TW_INLINE_LAMBDA { sum = F32{}; });
     do {
       F32 b_row[Vectors];
@@ -52,7 +51,7 @@ struct Accumulators {
         sum = Product::multiply_add(factor, b_row[vector], sum);
       });
       a += step_stride;
-      b += kTileWidth;
+      b += b_stride;
     } while (--steps > 0);
   }
 

@@ -14,7 +14,7 @@ struct Rows {
   int64_t count;
   int64_t columns;
   int64_t column_stride;
-  DType dtype;  // Floating-point or boolean.
+  DType dtype;  // Floating-point, boolean or quantised; the stride is then from block to block.
 
   bool is_dense() const { return column_stride == size_of(dtype) || columns == 1; }
 };
@@ -28,6 +28,15 @@ void load_bf16_pairs(const Rows& rows, float* tile, int64_t stride);
 // Writes factor·values, rounded to float32, float16 or bfloat16. `values` is padded to a vector.
 void store_row(const float* values, float factor, int64_t count, std::byte* row,
                int64_t column_stride, DType dtype);
+
+struct StridedRow {
+  std::byte* data;
+  int64_t stride;  // In bytes.
+  DType dtype;     // float32, float16, bfloat16 or quantised.
+};
+
+// Copies `count` values. Within one dtype every bit is kept.
+void convert_row(StridedRow from, StridedRow to, int64_t count);
 
 inline void clear_rows(float* tile, int64_t stride, Range rows) {
   std::fill_n(tile + rows.begin * stride, rows.size() * stride, 0.0F);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/simd/shuffle.hpp"
+#include "cpu/tile/blocks.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -88,9 +89,26 @@ void load_float64(const Rows& rows, float* tile, int64_t stride) {
   }
 }
 
+void load_quantized(const Rows& rows, float* tile, int64_t stride) {
+  for (int64_t row = 0; row < rows.count; ++row) {
+    prefetch_later_row(rows, row, rows.columns / kBlockValues * size_of(rows.dtype));
+    load_blocks(rows.base + rows.offsets[row], rows.column_stride, rows.dtype, rows.columns,
+                tile + row * stride);
+  }
+}
+
+void copy_elements(StridedRow from, StridedRow to, int64_t count) {
+  const int64_t size = size_of(to.dtype);
+  const int64_t run = from.stride == size && to.stride == size ? count : 1;
+  for (int64_t at = 0; at < count; at += run) {
+    std::memcpy(to.data + at * to.stride, from.data + at * from.stride, run * size);
+  }
+}
+
 }  // namespace
 
 void load_rows(const Rows& rows, float* tile, int64_t stride) {
+  if (is_quantized(rows.dtype)) return load_quantized(rows, tile, stride);
   if (rows.dtype == DType::f64) return load_float64(rows, tile, stride);
   if (rows.dtype == DType::boolean) return load_typed<Bool>(rows, tile, stride);
   visit_narrow_float(rows.dtype, [&]<class T>() { load_typed<T>(rows, tile, stride); });
@@ -137,6 +155,23 @@ void store_row(const float* values, float factor, int64_t count, std::byte* row,
       }
     }
   });
+}
+
+void convert_row(StridedRow from, StridedRow to, int64_t count) {
+  const auto elements = [](DType dtype, int64_t values) {
+    return is_quantized(dtype) ? values / kBlockValues : values;
+  };
+  if (from.dtype == to.dtype) return copy_elements(from, to, elements(to.dtype, count));
+  constexpr int64_t kPiece = 512;
+  float values[kPiece];
+  for (int64_t at = 0; at < count; at += kPiece) {
+    const int64_t some = std::min(kPiece, count - at);
+    const int64_t offset = elements(from.dtype, at) * from.stride;
+    load_rows({from.data, &offset, 1, some, from.stride, from.dtype}, values, 0);
+    std::byte* start = to.data + elements(to.dtype, at) * to.stride;
+    is_quantized(to.dtype) ? store_blocks(values, some, start, to.stride, to.dtype)
+                           : store_row(values, 1, some, start, to.stride, to.dtype);
+  }
 }
 
 void transpose_tile(const float* source, int64_t source_stride, int64_t rows, int64_t columns,

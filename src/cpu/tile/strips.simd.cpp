@@ -2,8 +2,19 @@
 
 #include <algorithm>
 
+#include "cpu/tile/blocks.hpp"
+
 TW_TARGET_BEGIN
 namespace {
+
+// The values that one prefetch stands for.
+template <class T>
+constexpr int kPerLine = kIsBlock<T> ? kBlockValues : kCacheLine / sizeof(T);
+
+template <class Visitor>
+void visit_strip_type(DType dtype, Visitor visit) {
+  is_quantized(dtype) ? visit_block(dtype, visit) : visit_narrow_float(dtype, visit);
+}
 
 // Calls visit.template operator()<Count>(first) on runs of 4, 2 and 1 queries. Each key
 // is converted once for a run.
@@ -20,8 +31,7 @@ template <class T, int Queries>
 [[gnu::noinline]] void score(const StripWork work, FloatRows q, float scale, FloatRows scores) {
   constexpr int kKeys = kLanes / Queries;
   constexpr int kTogether = std::min(kKeys, 4);  // Few enough for their pointers to fit registers.
-  constexpr int64_t kPerLine = kCacheLine / sizeof(T);
-  const int64_t whole_lines = round_down(work.columns, kPerLine);
+  const int64_t whole_lines = round_down(work.columns, kPerLine<T>);
   for (int64_t first = 0; first < work.keys; first += kKeys) {
     F32 sums[kLanes];
     TW_UNROLL
@@ -32,7 +42,7 @@ template <class T, int Queries>
       const auto add = [&](int64_t column, auto load_key) TW_INLINE_LAMBDA {
         TW_UNROLL
         for (int key = part; key < part + kTogether; ++key) {
-          const F32 k = load_key(work.strip.row<T>(first + key) + column);
+          const F32 k = load_key(work.strip.row<T>(first + key));
           TW_UNROLL
           for (int query = 0; query < Queries; ++query) {
             F32& sum = sums[query * kKeys + key];
@@ -43,20 +53,26 @@ template <class T, int Queries>
       const auto prefetch_line = [&](int64_t column) TW_INLINE_LAMBDA {
         TW_UNROLL
         for (int key = part; key < part + kTogether; ++key) {
-          prefetch(work.ahead.row<T>(first + key) + column);
+          prefetch(element_at(work.ahead.row<T>(first + key), column));
         }
       };
-      const auto load_whole = [](const T* k) TW_INLINE_LAMBDA { return load(k); };
       int64_t column = 0;
-      for (; column < whole_lines; column += kPerLine) {
+      const auto add_whole = [&](int at) TW_INLINE_LAMBDA {
+        add(column + at,
+            [&](const T* row) TW_INLINE_LAMBDA { return load_values(row, column, at); });
+      };
+      for (; column < whole_lines; column += kPerLine<T>) {
         prefetch_line(column);
         TW_UNROLL
-        for (int at = 0; at < kPerLine; at += kLanes) add(column + at, load_whole);
+        for (int at = 0; at < kPerLine<T>; at += kLanes) add_whole(at);
       }
       prefetch_line(work.columns - 1);
-      for (; column + kLanes <= work.columns; column += kLanes) add(column, load_whole);
-      if (const int64_t rest = work.columns - column; rest > 0) {
-        add(column, [rest](const T* k) TW_INLINE_LAMBDA { return load_first(k, rest); });
+      if constexpr (!kIsBlock<T>) {
+        for (; column + kLanes <= work.columns; column += kLanes) add_whole(0);
+        if (const int64_t rest = work.columns - column; rest > 0) {
+          add(column,
+              [&](const T* row) TW_INLINE_LAMBDA { return load_first(row + column, rest); });
+        }
       }
     }
     float totals[kLanes];
@@ -76,12 +92,17 @@ TW_INLINE void weigh_columns(const StripWork& work, int64_t column, FloatRows we
   TW_UNROLL
   for (int i = 0; i < Queries * Vectors; ++i) sums[i / Vectors][i % Vectors] = F32{};
   for (int64_t key = 0; key < work.keys; ++key) {
-    const T* row = work.strip.row<T>(key) + column;
-    const T* later = work.ahead.row<T>(key) + column;
+    const T* row = work.strip.row<T>(key);
+    const T* later = element_at(work.ahead.row<T>(key), column);
     TW_UNROLL
     for (int vector = 0; vector < Vectors; ++vector) {
-      if (vector * kLanes * sizeof(T) % kCacheLine == 0) prefetch(later + vector * kLanes);
-      const F32 v = Ragged ? load_first(row, work.columns - column) : load(row + vector * kLanes);
+      if (vector * kLanes % kPerLine<T> == 0) prefetch(element_at(later, vector * kLanes));
+      F32 v;
+      if constexpr (Ragged) {
+        v = load_first(row + column, work.columns - column);
+      } else {
+        v = load_values(row, column, vector * kLanes);
+      }
       TW_UNROLL
       for (int query = 0; query < Queries; ++query) {
         sums[query][vector] = fma(splat(weights[query][key]), v, sums[query][vector]);
@@ -103,9 +124,9 @@ TW_INLINE void weigh_from(const StripWork& work, int64_t column, FloatRows weigh
     weigh_columns<T, Queries, Vectors>(work, column, weights, sums);
   }
   if (column == work.columns) return;
-  if constexpr (Vectors > 1) {
+  if constexpr (Vectors * kLanes > (kIsBlock<T> ? kBlockValues : kLanes)) {
     weigh_from<T, Queries, Vectors / 2>(work, column, weights, sums);
-  } else {
+  } else if constexpr (!kIsBlock<T>) {
     weigh_columns<T, Queries, 1, true>(work, column, weights, sums);
   }
 }
@@ -118,7 +139,7 @@ template <class T, int Queries>
 }  // namespace
 
 void dot_strip(DType dtype, const StripWork& work, FloatRows q, float scale, FloatRows scores) {
-  visit_narrow_float(dtype, [&]<class T>() {
+  visit_strip_type(dtype, [&]<class T>() {
     for_each_run(work.queries, [&]<int Queries>(int64_t first) {
       score<T, Queries>(work, q.from(first), scale, scores.from(first));
     });
@@ -126,7 +147,7 @@ void dot_strip(DType dtype, const StripWork& work, FloatRows q, float scale, Flo
 }
 
 void weigh_strip(DType dtype, const StripWork& work, FloatRows weights, FloatRows sums) {
-  visit_narrow_float(dtype, [&]<class T>() {
+  visit_strip_type(dtype, [&]<class T>() {
     for_each_run(work.queries, [&]<int Queries>(int64_t first) {
       weigh<T, Queries>(work, weights.from(first), sums.from(first));
     });

@@ -46,6 +46,7 @@ TW_INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) !=
 
 TW_INLINE U32 zero_extend(U16 value) { return convert<U32>(value); }
 TW_INLINE U32 zero_extend(U8 value) { return convert<U32>(convert<U16>(value)); }
+TW_INLINE I32 sign_extend(U8 value) { return bit_cast<I32>(zero_extend(value) << 24) >> 24; }
 
 // For lanes that fit in 16 bits.
 TW_INLINE U16 narrow(U32 value) { return convert<U16>(value); }
@@ -64,7 +65,8 @@ TW_INLINE U16 to_float16(F32 value) {
   const U32 raw = bit_cast<U32>(value);
   const I32 magnitude = bit_cast<I32>(raw & 0x7fffffffU);
   const I32 subnormal = bit_cast<I32>(bit_cast<F32>(magnitude) + 0.5F) - 0x3f000000;
-  const I32 normal = (magnitude - 0x38000000 + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  const I32 normal =
+      bit_cast<I32>((raw & 0x7fffffffU) - 0x38000000U + 0xfffU + ((raw >> 13) & 1U)) >> 13;
   I32 result = magnitude < 0x38800000 ? subnormal : normal;
   result = magnitude < 0x47800000 ? result : 0x7c00;
   result = magnitude > 0x7f800000 ? 0x7e00 : result;

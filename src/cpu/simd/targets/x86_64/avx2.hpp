@@ -47,6 +47,10 @@ TW_INLINE U32 zero_extend(U8 value) {
   return bit_cast<U32>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(value))));
 }
 
+TW_INLINE I32 sign_extend(U8 value) {
+  return bit_cast<I32>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(value))));
+}
+
 TW_INLINE U16 narrow(U32 value) {
   const auto bits = bit_cast<__m256i>(value);
   return bit_cast<U16>(

@@ -75,6 +75,10 @@ TW_INLINE U32 zero_extend(U8 value) {
   return bit_cast<U32>(_mm512_cvtepu8_epi32(bit_cast<__m128i>(value)));
 }
 
+TW_INLINE I32 sign_extend(U8 value) {
+  return bit_cast<I32>(_mm512_cvtepi8_epi32(bit_cast<__m128i>(value)));
+}
+
 TW_INLINE U16 narrow(U32 value) {
   return bit_cast<U16>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(value)));
 }
