@@ -47,10 +47,15 @@ void limit_threads(int count) {
 
 TensorView Call::view_of(std::string_view name, nb::handle object, bool is_output) {
   if (numpy::is_array(object)) return numpy::view({op_, name}, object);
+  const bool is_torch = torch::is_tensor(object);
+  if (!is_torch && quantized::is_quantized(object)) {
+    const nb::handle bytes = owners_.emplace_back(quantized::bytes_of(object));
+    if (first_.is(object)) first_ = bytes;
+    return quantized::view({op_, name}, object, view_of(name, bytes, is_output));
+  }
   nb::object owner;
-  const TensorView view = torch::is_tensor(object)
-                              ? torch::view({op_, name}, object, is_output, owner)
-                              : dlpack::view({op_, name}, object, owner);
+  const TensorView view = is_torch ? torch::view({op_, name}, object, is_output, owner)
+                                   : dlpack::view({op_, name}, object, owner);
   if (owner.is_valid()) owners_.push_back(std::move(owner));
   return view;
 }
@@ -89,9 +94,21 @@ Scalar Call::scalar(std::string_view name, nb::handle object) const {
   return *number;
 }
 
+Result Call::target(std::string_view name, nb::handle object) {
+  return {view_of(name, object, true), nb::borrow(object), false};
+}
+
 Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides) {
-  if (!out.is_none()) return {view_of("out", out, true), nb::borrow(out), false};
+  if (!out.is_none()) return target("out", out);
   Arguments(op_).shape("the result", sizes);
+  if (is_quantized(dtype)) {
+    // The object is the bytes alone.
+    Dims bytes = sizes;
+    bytes[sizes.size() - 1] *= size_of(dtype);
+    Result result = output(out, bytes, DType::u8);
+    result.view = view(result.view.storage, dtype, sizes, contiguous_strides(sizes));
+    return result;
+  }
 
   const bool is_torch = torch::is_tensor(first_);
   if (!is_torch && !numpy::is_array(first_)) {
@@ -104,7 +121,9 @@ Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* 
                   Device{}, sizes, strides != nullptr ? *strides : contiguous_strides(sizes)};
   const int64_t bytes = element_count(sizes) * size_of(dtype);
   nb::object owner;
-  if (bytes >= kSmallestPooledResult) owner = take_result_memory(bytes, view.storage);
+  if (bytes >= kSmallestPooledResult && !torch::BelowAutograd::is_active) {
+    owner = take_result_memory(bytes, view.storage);
+  }
   nb::object fresh = (is_torch ? torch::create : numpy::create)(view, owner);
   view.storage = is_torch ? torch::data_of(fresh) : numpy::view({op_, "the result"}, fresh).storage;
   view.dtype = dtype;
@@ -119,7 +138,8 @@ Result Call::output_like(nb::handle out, const TensorView& source, DType dtype) 
 
 nb::object Call::finish(const Result& result) const {
   if (result.is_fresh && importer_.is_valid()) {
-    return importer_(dlpack::export_view(result.view, result.object));
+    const bool is_bytes = is_quantized(result.view.dtype);
+    return importer_(is_bytes ? result.object : dlpack::export_view(result.view, result.object));
   }
   if (!result.is_fresh && torch::is_tensor(result.object)) torch::mark_written(result.object);
   return result.object;

@@ -39,6 +39,9 @@ class Call {
   Operand operand(std::string_view name, nb::handle object);
   Scalar scalar(std::string_view name, nb::handle object) const;
 
+  // An argument that the op writes.
+  Result target(std::string_view name, nb::handle object);
+
   // `out` itself unless it is None, and otherwise a fresh tensor: row-major, or with these strides.
   Result output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides = nullptr);
 
@@ -69,10 +72,14 @@ class Call {
   std::vector<nb::object> owners_;
 };
 
-// Binds a function whose arguments are positional and may all be None.
+// Binds a function whose arguments are positional and may all be None, and its twin for the
+// PyTorch drop-in.
 template <class... Parameters>
 void define(nb::module_& module, const char* name, nb::object (*function)(Parameters...)) {
   module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
+  module.def_submodule("below_autograd")
+      .def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...,
+           nb::call_guard<torch::BelowAutograd>());
 }
 
 }  // namespace tilewright::python

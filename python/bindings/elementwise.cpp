@@ -95,12 +95,68 @@ nb::object call_fused(const Fused& fused, const nb::tuple& arguments, const nb::
   return nb::tuple(objects);
 }
 
-nb::object call_copy(nb::handle source, std::optional<int> dtype, nb::handle out) {
-  Call call(dtype ? "cast" : "copy");
-  const TensorView from = call.input(dtype ? "x" : "src", source);
-  const Result result = dtype ? call.output_like(out, from, static_cast<DType>(*dtype))
-                              : call.output(out, from.sizes, from.dtype);
-  if (dtype) Arguments("cast").output("out", result.view, static_cast<DType>(*dtype), from.sizes);
+// Each input is a number, or a tensor's (dtype, rank).
+nb::list result_dtypes(const Fused& fused, const nb::tuple& inputs) {
+  static constexpr double kStandIn = 0;
+  std::vector<Operand> operands;
+  for (const nb::handle input : inputs) {
+    if (const auto number = to_scalar("fuse", input)) {
+      operands.emplace_back(*number);
+      continue;
+    }
+    Dims ones;
+    while (ones.size() < nb::cast<int>(input[1])) ones.push_back(1);
+    operands.emplace_back(view(&kStandIn, static_cast<DType>(nb::cast<int>(input[0])), ones));
+  }
+  nb::list names;
+  for (const TensorSpec& result : fused.results(operands)) names.append(name_of(result.dtype));
+  return names;
+}
+
+// The nodes as [kind or op, arguments...], and the numbers of the outputs.
+nb::tuple describe(const Fused& fused) {
+  nb::list nodes;
+  for (const GraphNode& node : fused.graph().nodes) {
+    const int a = node.arguments[0];
+    const Scalar& number = node.constant;
+    if (node.kind == GraphNode::Kind::input) {
+      nodes.append(nb::make_tuple("input", a));
+    } else if (node.kind == GraphNode::Kind::cast) {
+      nodes.append(nb::make_tuple("cast", a, name_of(node.dtype)));
+    } else if (node.kind == GraphNode::Kind::apply) {
+      nb::list call;
+      call.append(name_of(node.op));
+      for (int i = 0; i < arity_of(node.op); ++i) call.append(node.arguments[i]);
+      nodes.append(call);
+    } else if (is_floating(number.dtype())) {
+      nodes.append(nb::make_tuple("constant", number.real()));
+    } else {
+      const bool is_bool = number.dtype() == DType::boolean;
+      nodes.append(nb::make_tuple(
+          "constant", is_bool ? nb::cast(number.integer() != 0) : nb::cast(number.integer())));
+    }
+  }
+  return nb::make_tuple(nodes, fused.graph().outputs);
+}
+
+// The shape that holds a tensor's values in another dtype.
+Dims sizes_as(const Call& call, const TensorView& from, DType dtype) {
+  if (is_quantized(from.dtype) == is_quantized(dtype)) return from.sizes;
+  if (from.rank() == 0 || row_length(from) % kBlockValues != 0) {
+    call.fail<ValueError>("x must have rows of a multiple of 32 values, got ", from.sizes);
+  }
+  return append(drop_last(from.sizes, 1),
+                {row_length(from) / (is_quantized(dtype) ? kBlockValues : 1)});
+}
+
+nb::object call_copy(nb::handle source, std::optional<int> code, nb::handle out) {
+  Call call(code ? "cast" : "copy");
+  const TensorView from = call.input(code ? "x" : "src", source);
+  const DType dtype = code ? static_cast<DType>(*code) : from.dtype;
+  const Dims sizes = sizes_as(call, from, dtype);
+  const Result result = code && sizes == from.sizes ? call.output_like(out, from, dtype)
+                                                    : call.output(out, sizes, dtype);
+  if (code) Arguments("cast", Quantized::allowed).output("out", result.view, dtype, sizes);
   call.run([&](Context& on) { copy(from, result.view, on); });
   return call.finish(result);
 }
@@ -120,12 +176,15 @@ nb::object call_scale(nb::handle x, nb::handle factor, nb::handle bias, nb::hand
 void bind_elementwise(nb::module_& module) {
   nb::class_<Expr>(module, "Expr")
       .def_static("input", &Expr::input)
+      .def_static("constant", to_expression)
       .def("cast", [](const Expr& self, int dtype) { return self.to(static_cast<DType>(dtype)); });
   nb::class_<Fused>(module, "Fused")
       .def("__init__",
            [](Fused* self, const nb::tuple& outputs) {
              new (self) Fused(to_expressions(outputs, nb::none()));
            })
+      .def("result_dtypes", result_dtypes)
+      .def("describe", describe)
       .def("run", call_fused);
   module.def("op_codes", [] {
     nb::dict codes;

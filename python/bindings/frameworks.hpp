@@ -19,6 +19,11 @@ inline constexpr std::array kDTypes{DType::f32, DType::f16,    DType::bf16, DTyp
                                     DType::i32, DType::f64,    DType::i16,  DType::i8,
                                     DType::u8,  DType::boolean};
 
+// A tensor requires grad. Ops that have a gradient catch this and go through autograd.
+struct GradientError : NotImplementedError {
+  using NotImplementedError::NotImplementedError;
+};
+
 // An argument of an op, for error messages.
 struct Name {
   std::string_view op;
@@ -41,6 +46,12 @@ TensorView view(Name name, nb::handle array);
 nb::object create(const TensorView& layout, nb::handle owner);
 }  // namespace numpy
 
+namespace quantized {
+bool is_quantized(nb::handle object);
+nb::object bytes_of(nb::handle object);
+TensorView view(Name name, nb::handle object, TensorView bytes);
+}  // namespace quantized
+
 namespace dlpack {
 TensorView view(Name name, const Tensor& tensor);
 TensorView view_capsule(Name name, nb::handle capsule);
@@ -53,6 +64,14 @@ nb::object export_view(const TensorView& view, nb::handle owner);
 
 // PyTorch is never imported or linked here. It is used once the program has imported it.
 namespace torch {
+// While one lives, this thread's calls are PyTorch's own kernels. Autograd has seen their
+// arguments, and their results must own their memory.
+struct BelowAutograd {
+  BelowAutograd() { is_active = true; }
+  ~BelowAutograd() { is_active = false; }
+  inline static thread_local bool is_active = false;
+};
+
 bool is_tensor(nb::handle object);
 TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner);
 nb::object create(const TensorView& layout, nb::handle owner);

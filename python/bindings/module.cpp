@@ -30,7 +30,9 @@ void bind_system(nb::module_& module) {
   module.def("cpu_targets", cpu_targets);
   module.def("dtype_codes", [] {
     nb::dict codes;
-    for (const DType dtype : kDTypes) codes[nb::cast(name_of(dtype))] = static_cast<int>(dtype);
+    for (int code = 0; code <= static_cast<int>(DType::q4_0); ++code) {
+      codes[nb::cast(name_of(static_cast<DType>(code)))] = code;
+    }
     return codes;
   });
   module.def("devices", [] {
@@ -56,6 +58,8 @@ NB_MODULE(_native, module) {
   using namespace tilewright::python;
   numpy::initialise();
   nb::register_exception_translator(translate_error);
+  const nb::exception<GradientError> gradient_error(module, "GradientError",
+                                                    PyExc_NotImplementedError);
   bind_system(module);
   bind_attention(module);
   bind_elementwise(module);

@@ -107,8 +107,9 @@ bool is_tensor(nb::handle object) {
 }
 
 TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner) {
-  if (tensor.attr(module->requires_grad).is(Py_True) && module->is_grad_enabled().is(Py_True)) {
-    name.fail<NotImplementedError>(
+  if (!BelowAutograd::is_active && tensor.attr(module->requires_grad).is(Py_True) &&
+      module->is_grad_enabled().is(Py_True)) {
+    name.fail<GradientError>(
         " requires grad, and this op has no gradient: detach it, or use torch.no_grad()");
   }
   if (tensor.attr(module->is_neg)().is(Py_True)) {
@@ -143,6 +144,8 @@ void* data_of(nb::handle tensor) {
   return static_cast<std::byte*>(described.data) + described.byte_offset;
 }
 
-void mark_written(nb::handle tensor) { module->increment_version(tensor); }
+void mark_written(nb::handle tensor) {
+  if (!BelowAutograd::is_active) module->increment_version(tensor);
+}
 
 }  // namespace tilewright::python::torch

@@ -3,8 +3,12 @@
 Inputs are taken without a copy, and a result is of the first input's kind.
 """
 
+from importlib import import_module
+from typing import Any
+
 from tilewright import _native
 from tilewright._attention import attention, merge_attention
+from tilewright._backward import attention_backward
 from tilewright._copy import cast, copy, scale
 from tilewright._elementwise import (
     abs,
@@ -46,6 +50,9 @@ from tilewright._indexing import (
     select_scatter,
     slice_scatter,
 )
+from tilewright._matmul import linear, matmul
+from tilewright._quantized import Quantized
+from tilewright._serving import append_kv, attention_paged, attention_varlen
 from tilewright._system import (
     devices,
     force_kernel,
@@ -58,9 +65,14 @@ from tilewright._system import (
 __version__: str = _native.version()
 
 __all__ = [
+    "Quantized",
     "abs",
     "add",
+    "append_kv",
     "attention",
+    "attention_backward",
+    "attention_paged",
+    "attention_varlen",
     "cast",
     "clamp",
     "copy",
@@ -81,8 +93,10 @@ __all__ = [
     "kernels",
     "last_kernel",
     "le",
+    "linear",
     "log",
     "lt",
+    "matmul",
     "maximum",
     "merge_attention",
     "minimum",
@@ -106,3 +120,10 @@ __all__ = [
     "tanh",
     "where",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports `tilewright.torch`, and so PyTorch, on first use."""
+    if name == "torch":
+        return import_module("tilewright.torch")
+    raise AttributeError(f"module 'tilewright' has no attribute {name!r}")

@@ -8,6 +8,7 @@ import numpy as np
 from tilewright import _native
 
 _DTYPE_CODES = _native.dtype_codes()
+DTYPE_NAMES = tuple(_DTYPE_CODES)
 _DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 

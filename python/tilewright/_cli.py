@@ -8,7 +8,10 @@ from pathlib import Path
 import tilewright as tw
 from tilewright import _native
 
-_BENCH_FAMILIES = ("prefill", "decode", "broadcast", "fuse", "copy", "index")
+_BENCH_FAMILIES = (
+    *("prefill", "decode", "paged", "packed", "quantised", "backward"),
+    *("broadcast", "fuse", "copy", "index", "matmul", "models"),
+)
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -24,7 +27,7 @@ def _info(_: argparse.Namespace) -> int:
             variants.setdefault(op, {})[variant] = None
         print(f"ops on {device}, with their kernels:")
         for op, names in variants.items():
-            print(f"  {op:<18}{', '.join(names)}")
+            print(f"  {op:<20}{', '.join(names)}")
     return 0
 
 

@@ -3,24 +3,34 @@
 from typing import Any
 
 from tilewright import _native
-from tilewright._arguments import Tensor, dtype_code
+from tilewright._arguments import DTYPE_NAMES, Tensor, dtype_code
+from tilewright._dispatch import native
 from tilewright._elementwise import add, mul
+from tilewright._quantized import BLOCK_BYTES, Quantized
 
 
-def copy(src: Tensor, out: Tensor | None = None) -> Any:
+def copy(src: Tensor | Quantized, out: Tensor | Quantized | None = None) -> Any:
     """Copies `src` into `out`, broadcasting and converting it, or into a fresh row-major tensor.
 
     Floats are rounded once, to nearest even. Conversion to an integer truncates and wraps.
     """
-    return _native.copy(src, None, out)
+    result = native(src).copy(src, None, out)
+    return Quantized(result, src.dtype) if out is None and isinstance(src, Quantized) else result
 
 
-def cast(x: Tensor | _native.Expr, dtype: Any, *, out: Tensor | None = None) -> Any:
-    """`x` converted as by `copy` to `dtype`, which is NumPy's, PyTorch's or a name."""
+def cast(
+    x: Tensor | Quantized | _native.Expr, dtype: Any, *, out: Tensor | Quantized | None = None
+) -> Any:
+    """`x` converted as by `copy` to `dtype`, which is NumPy's, PyTorch's or a name.
+
+    The names "q8_0" and "q4_0" give a `Quantized`.
+    """
     code = dtype_code("cast", dtype)
     if isinstance(x, _native.Expr) and out is None:
         return x.cast(code)
-    return _native.copy(x, code, out)
+    result = native(x).copy(x, code, out)
+    name: Any = DTYPE_NAMES[code]
+    return Quantized(result, name) if out is None and name in BLOCK_BYTES else result
 
 
 def scale(
@@ -29,4 +39,4 @@ def scale(
     """x * factor + bias. `out` may have any dtype; the result is converted as by `copy`."""
     if isinstance(x, _native.Expr):
         return add(mul(x, factor), bias, out=out) if bias else mul(x, factor, out=out)
-    return _native.scale(x, factor, bias, out)
+    return native(x).scale(x, factor, bias, out)

@@ -6,11 +6,11 @@ An operand is a tensor or a plain number. `out` may be one of the operands.
 from typing import Any, Literal, Protocol
 
 from tilewright._arguments import Tensor
-from tilewright._native import Expr, apply, op_codes
-from tilewright._native import clamp as _clamp
+from tilewright._dispatch import native
+from tilewright._native import Expr, op_codes
 
 Operand = Tensor | Expr | float
-_OPS = op_codes()
+OP_CODES = op_codes()
 
 
 class _Unary(Protocol):
@@ -28,7 +28,7 @@ def _name(function: Any, name: str, doc: str) -> None:
 
 def _unary(name: str, doc: str) -> _Unary:
     def op(x: Operand, *, out: Tensor | None = None) -> Any:
-        return apply(_OPS[name], (x,), out)
+        return native(x).apply(OP_CODES[name], (x,), out)
 
     _name(op, name, doc)
     return op
@@ -36,7 +36,7 @@ def _unary(name: str, doc: str) -> _Unary:
 
 def _binary(name: str, doc: str) -> _Binary:
     def op(a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
-        return apply(_OPS[name], (a, b), out)
+        return native(a, b).apply(OP_CODES[name], (a, b), out)
 
     _name(op, name, doc)
     return op
@@ -67,12 +67,12 @@ ge = _binary("ge", "a >= b, as bool.")
 
 def add(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> Any:
     """The sum of two to eight operands, from the left, in one pass and rounded once."""
-    return apply(_OPS["add"], (a, b, *more), out)
+    return native(a, b, *more).apply(OP_CODES["add"], (a, b, *more), out)
 
 
 def mul(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> Any:
     """The product of two to eight operands, from the left, in one pass and rounded once."""
-    return apply(_OPS["mul"], (a, b, *more), out)
+    return native(a, b, *more).apply(OP_CODES["mul"], (a, b, *more), out)
 
 
 def gelu(
@@ -81,12 +81,12 @@ def gelu(
     """x times the normal distribution function of x, or its approximation by tanh."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return apply(_OPS["gelu" if approximate == "none" else "gelu_tanh"], (x,), out)
+    return native(x).apply(OP_CODES["gelu" if approximate == "none" else "gelu_tanh"], (x,), out)
 
 
 def where(cond: Operand, a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
     """a where the boolean `cond` is true, and b elsewhere."""
-    return apply(_OPS["where"], (cond, a, b), out)
+    return native(cond, a, b).apply(OP_CODES["where"], (cond, a, b), out)
 
 
 def clamp(
@@ -97,4 +97,6 @@ def clamp(
         if max is None:
             raise ValueError("clamp: expected min or max, got neither")
         return minimum(x, max, out=out)
-    return maximum(x, min, out=out) if max is None else _clamp((x, min, max), out)
+    if max is None:
+        return maximum(x, min, out=out)
+    return native(x, min, max).clamp((x, min, max), out)

@@ -2,11 +2,19 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
+from itertools import count
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from tilewright import _elementwise as ops
+from tilewright import _native
 from tilewright._copy import cast
+from tilewright._dispatch import native
 from tilewright._native import Expr, Fused
+
+# torch.compile can pass on a text but not a function, so each fused function has a token.
+TRACERS: WeakValueDictionary[str, Callable[[int], tuple[Fused, int | None]]] = WeakValueDictionary()
+_numbers = count()
 
 
 def _refuse_branch(_: Expr) -> NoReturn:
@@ -42,6 +50,15 @@ def _give_expressions_operators() -> None:
 _give_expressions_operators()
 
 
+def outs_for(outputs: int | None, out: Any) -> tuple[Any, ...]:
+    """One entry for each output. `outputs` is None if the function returns no tuple."""
+    if outputs is None:
+        return (out,)
+    if out is not None and not isinstance(out, (tuple, list)):
+        raise TypeError(f"fuse: out must be a tuple of {outputs} tensors, got {type(out).__name__}")
+    return (None,) * outputs if out is None else tuple(out)
+
+
 def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turns a function made of elementwise ops into one that makes a single pass over memory.
 
@@ -54,23 +71,23 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @cache
-    def trace(count: int) -> tuple[Fused, int | None]:
-        traced = fn(*map(Expr.input, range(count)))
+    def trace(arguments: int) -> tuple[Fused, int | None]:
+        traced = fn(*map(Expr.input, range(arguments)))
         if isinstance(traced, (tuple, list)):
             return Fused(tuple(traced)), len(traced)
         return Fused((traced,)), None
+
+    token = str(next(_numbers))
+    TRACERS[token] = trace
 
     @wraps(fn)
     def fused(*inputs: Any, out: Any = None) -> Any:
         if out is None and Expr in map(type, inputs):
             return fn(*inputs)  # Part of a larger fused function.
+        if (module := native(*inputs)) is not _native:
+            return module.run_fused(token, inputs, out)
         expression, outputs = trace(len(inputs))
-        if outputs is None:
-            return expression.run(inputs, (out,))[0]
-        if out is not None and not isinstance(out, (tuple, list)):
-            raise TypeError(
-                f"fuse: out must be a tuple of {outputs} tensors, got {type(out).__name__}"
-            )
-        return expression.run(inputs, (None,) * outputs if out is None else tuple(out))
+        results = expression.run(inputs, outs_for(outputs, out))
+        return results[0] if outputs is None else results
 
     return fused

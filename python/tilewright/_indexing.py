@@ -6,19 +6,19 @@ Ops that update `x` return a changed copy; pass `out=x` to work in place.
 
 from typing import Any, Literal
 
-from tilewright import _native
 from tilewright._arguments import Tensor, choice, integer
+from tilewright._dispatch import native
 
 Reduce = Literal["sum", "prod", "mean", "amin", "amax"] | None
 Reduction = Literal["none", "mean", "sum"]
 
-_REDUCES = (None, "sum", "prod", "mean", "amin", "amax")
+REDUCES = (None, "sum", "prod", "mean", "amin", "amax")
 _REDUCTIONS = ("none", "mean", "sum")
 
 
 def gather(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
     """out[i, j] = x[index[i, j], j] for dim 0, and likewise for the others."""
-    return _native.gather(x, integer("gather", "dim", dim), index, out)
+    return native(x).gather(x, integer("gather", "dim", dim), index, out)
 
 
 def scatter(
@@ -35,25 +35,25 @@ def scatter(
     Among duplicate indices the last wins. With `reduce`, every update is joined with x's own
     element, in index order; half precision accumulates in float32.
     """
-    how = choice("scatter", "reduce", reduce, _REDUCES)
-    return _native.scatter(x, integer("scatter", "dim", dim), index, src, how, out)
+    how = choice("scatter", "reduce", reduce, REDUCES)
+    return native(x).scatter(x, integer("scatter", "dim", dim), index, src, how, out)
 
 
 def index_select(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
     """The slices of `x` along `dim` that the 1-D `index` names."""
-    return _native.index_select(x, integer("index_select", "dim", dim), index, out)
+    return native(x).index_select(x, integer("index_select", "dim", dim), index, out)
 
 
 def index_copy(
     x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
 ) -> Any:
     """`x` with slice index[i] along `dim` replaced by slice i of `src`."""
-    return _native.index_update(False, x, integer("index_copy", "dim", dim), index, src, out)
+    return native(x).index_update(False, x, integer("index_copy", "dim", dim), index, src, out)
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Any:
     """`x` with slice i of `src` added to slice index[i] along `dim`."""
-    return _native.index_update(True, x, integer("index_add", "dim", dim), index, src, out)
+    return native(x).index_update(True, x, integer("index_add", "dim", dim), index, src, out)
 
 
 def select_scatter(
@@ -61,7 +61,9 @@ def select_scatter(
 ) -> Any:
     """`x` with one slice along `dim` replaced by `src`, which lacks that axis."""
     op = "select_scatter"
-    return _native.select_scatter(x, src, integer(op, "dim", dim), integer(op, "index", index), out)
+    return native(x).select_scatter(
+        x, src, integer(op, "dim", dim), integer(op, "index", index), out
+    )
 
 
 def slice_scatter(
@@ -78,7 +80,7 @@ def slice_scatter(
     op = "slice_scatter"
     first = None if start is None else integer(op, "start", start)
     last = None if end is None else integer(op, "end", end)
-    return _native.slice_scatter(
+    return native(x).slice_scatter(
         x, src, integer(op, "dim", dim), first, last, integer(op, "step", step), out
     )
 
@@ -99,7 +101,7 @@ def nll_loss(
     """
     ignored = integer("nll_loss", "ignore_index", ignore_index)
     how = choice("nll_loss", "reduction", reduction, _REDUCTIONS)
-    return _native.nll_loss(None, x, target, weight, ignored, how, out)
+    return native(x).nll_loss(None, x, target, weight, ignored, how, out)
 
 
 def nll_loss_backward(
@@ -117,6 +119,6 @@ def nll_loss_backward(
     if grad_output is None:
         raise TypeError(f"{op}: grad_output must be a tensor, got None")
     how = choice(op, "reduction", reduction, _REDUCTIONS)
-    return _native.nll_loss(
+    return native(x).nll_loss(
         grad_output, x, target, weight, integer(op, "ignore_index", ignore_index), how, out
     )

@@ -26,7 +26,9 @@ def _attention_forward(
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     if dropout:
-        raise NotImplementedError("tilewright attention has no dropout: call model.eval()")
+        raise NotImplementedError(
+            "tilewright attention has no dropout: set it to 0, or call model.eval()"
+        )
     if options.get("output_attentions"):
         raise NotImplementedError("output_attentions needs attn_implementation='eager'")
     if torch.is_autocast_enabled("cpu"):

@@ -89,7 +89,7 @@ def test_nll_loss_and_its_backward(reduction):
         target = torch.randint(classes, [] if x.ndim == 1 else [x.shape[0], *x.shape[2:]])
         weight = rng.choice([None, (torch.rand(classes) + 0.5).to(x.dtype)])
         ignored = rng.choice([-100, 0])
-        exact = x.double().clone().requires_grad_()
+        exact = x.double().contiguous().clone().requires_grad_()
         loss = functional.nll_loss(
             exact,
             target,

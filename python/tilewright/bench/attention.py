@@ -27,6 +27,11 @@ class Shape:
     layout: str = "bhsd"
     biases: tuple[tuple[int, ...], ...] = ()
 
+    @property
+    def flops(self) -> float:
+        scores = self.batch * self.heads * self.rows * self.keys
+        return 4 * scores * self.d / (2 if self.causal else 1)
+
     def __str__(self) -> str:
         parts = [
             f"batch {self.batch}" if self.batch > 1 else "",
@@ -40,10 +45,11 @@ class Shape:
         return " ".join(filter(None, parts))
 
 
-def _is_right(inputs: peers.Inputs, result: Array) -> bool:
+def is_right(inputs: peers.Inputs, result: Array, tolerance: float | None = None) -> bool:
     """Compares some rows with float64. Peers that use fp16 within need wide bounds."""
     q, k, v = inputs.q, inputs.k, inputs.v
     batch, heads, count, d = q.shape
+    tolerance = tolerance or (2e-3 if q.dtype == np.float32 else 0.05)
     rows = np.unique(np.linspace(0, count - 1, 16).astype(int))
     for entry, head in {(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)}:
         kv_head = head // (heads // k.shape[1])
@@ -57,12 +63,12 @@ def _is_right(inputs: peers.Inputs, result: Array) -> bool:
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         expected = weights / weights.sum(axis=1, keepdims=True) @ v[entry, kv_head].astype(float)
         error = np.abs(result[entry, head, rows].astype(float) - expected).max()
-        if not error <= (2e-3 if q.dtype == np.float32 else 0.05) * np.abs(expected).max():
+        if not error <= tolerance * np.abs(expected).max():
             return False
     return True
 
 
-def _prepare(shape: Shape, dtype: str) -> Workload:
+def random_inputs(shape: Shape, dtype: str) -> peers.Inputs:
     generator = np.random.default_rng(0)
     order = _LAYOUTS[shape.layout]
     sizes = (shape.batch, shape.kv_heads, shape.keys, shape.d)
@@ -72,7 +78,12 @@ def _prepare(shape: Shape, dtype: str) -> Workload:
         for _ in "kv"
     )
     biases = [random(generator, bias, dtype) for bias in shape.biases]
-    inputs = peers.Inputs(q, k, v, biases, shape.causal)
+    return peers.Inputs(q, k, v, biases, shape.causal)
+
+
+def _prepare(shape: Shape, dtype: str) -> Workload:
+    inputs = random_inputs(shape, dtype)
+    q, k, v, biases = inputs.q, inputs.k, inputs.v, inputs.biases
     ours = partial(
         tw.attention,
         *map(tensor, (q, k, v)),
@@ -84,10 +95,10 @@ def _prepare(shape: Shape, dtype: str) -> Workload:
     return Workload(
         ours=Contender(ours),
         peers={name: partial(make, inputs) for name, make in peers.ALL.items()},
-        is_right=partial(_is_right, inputs),
+        is_right=partial(is_right, inputs),
         ceiling="read" if shape.rows <= _MOST_MEMORY_BOUND_ROWS else arithmetic,  # type: ignore[arg-type]
         bytes=sum(array.nbytes for array in (q, k, v, q, *biases)),
-        flops=4 * q.size * shape.keys / (2 if shape.causal else 1),
+        flops=shape.flops,
     )
 
 

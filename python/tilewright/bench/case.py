@@ -1,6 +1,7 @@
 """What a benchmark case is, and the data that cases share."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib.util import find_spec
@@ -21,10 +22,14 @@ PEER_MODULES = {"PyTorch": "torch", "ggml": "ggml", "ONNX Runtime": "onnxruntime
 
 @dataclass(frozen=True)
 class Contender:
-    """`call` is timed. `read` turns what it returns into the case's result, for checking."""
+    """`call` is timed. `read` turns what it returns into the case's result, for checking.
+
+    The calls are made within `around()`, which is not timed.
+    """
 
     call: Callable[[], Any]
     read: Callable[[Any], Any] = lambda result: result
+    around: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,23 @@ from rich.progress import Progress
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.bench import attention, copy, elementwise, indexing, report
+from tilewright.bench import attention, copy, elementwise, indexing, matmul, models, report, serving
 from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
 from tilewright.bench.measure import measure
 
 FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "prefill": attention.prefill_cases,
     "decode": attention.decode_cases,
+    "paged": serving.paged_cases,
+    "packed": serving.packed_cases,
+    "quantised": serving.quantised_cases,
+    "backward": serving.backward_cases,
     "broadcast": elementwise.broadcast_cases,
     "fuse": elementwise.fuse_cases,
     "copy": copy.cases,
     "index": indexing.cases,
+    "matmul": matmul.cases,
+    "models": models.cases,
 }
 
 

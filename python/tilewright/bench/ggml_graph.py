@@ -35,6 +35,14 @@ class Graph:
             node.contents.nb[:] = array.strides[::-1]
         return node
 
+    def wrap_blocks(self, blocks: tw.Quantized) -> Any:
+        """For a contiguous tensor of four dimensions."""
+        self._arrays.append(blocks.data)
+        kind = getattr(ggml, f"GGML_TYPE_{blocks.dtype.upper()}")
+        node = ggml.ggml_new_tensor_4d(self.context, kind, *blocks.shape[::-1])
+        node.contents.data = blocks.data.ctypes.data
+        return node
+
     def plan(self, node: Any, out: Array) -> Callable[[], Array]:
         node.contents.data = out.ctypes.data
         graph = ggml.ggml_new_graph(self.context)

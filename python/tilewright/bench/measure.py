@@ -94,7 +94,8 @@ def take_turn(call: Callable[[], object]) -> float:
 
 
 def _passes(workload: Workload, contender: Contender) -> bool:
-    result = as_array(contender.read(contender.call()))
+    with contender.around():
+        result = as_array(contender.read(contender.call()))
     is_right = workload.is_right(result)
     # Contenders may share an output, and the next must not pass on this one's work.
     if result.flags.writeable:
@@ -118,7 +119,8 @@ def measure(case: Case, rounds: int) -> Result:
     for _ in range(rounds):
         ceilings.append(probe_work / take_turn(probe))
         for name, call in calls.items():
-            times[name].append(take_turn(call))
+            with contenders[name].around():
+                times[name].append(take_turn(call))
         best = min((min(times[peer]) for peer in peers), default=0)
         calls = {n: c for n, c in calls.items() if n == OURS or min(times[n]) < _HOPELESS * best}
 

@@ -1,0 +1,101 @@
+"""The `models` cases: Hugging Face models with random weights, with and without the drop-in."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, as_array
+
+# The first two are SmolLM2-135M and GPT-2 with a fraction of their layers and vocabulary.
+_CONFIGS: dict[str, tuple[str, dict[str, int]]] = {
+    "Llama": (
+        "llama",
+        {
+            "num_hidden_layers": 6,
+            "hidden_size": 576,
+            "intermediate_size": 1536,
+            "num_attention_heads": 9,
+            "num_key_value_heads": 3,
+            "vocab_size": 9830,
+        },
+    ),
+    "GPT-2": ("gpt2", {"n_layer": 3, "vocab_size": 12564, "bos_token_id": 0, "eos_token_id": 0}),
+    "tiny Llama": (
+        "llama",
+        {
+            "num_hidden_layers": 2,
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "vocab_size": 256,
+        },
+    ),
+}
+
+
+def _forward_pass(model: Any, rows: int, context: int) -> Callable[[], Any]:
+    import torch
+
+    tokens = torch.randint(model.config.vocab_size, (1, context + rows))
+    with torch.inference_mode(), tw.torch.enabled():
+        cache = model(tokens[:, :context], logits_to_keep=1).past_key_values if context else None
+
+    @torch.inference_mode()
+    def call() -> Any:
+        logits = model(tokens[:, context:], past_key_values=cache, logits_to_keep=1).logits
+        if cache is not None:
+            cache.crop(-rows)
+        return logits
+
+    return call
+
+
+def _prepare(name: str, rows: int, context: int, dtype: str) -> Workload:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    kind, sizes = _CONFIGS[name]
+    config = AutoConfig.for_model(kind, **sizes, tie_word_embeddings=True)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    call = _forward_pass(model, rows, context)
+    expected = as_array(call()).astype(float)
+
+    def is_right(logits: Array) -> bool:
+        error = np.linalg.norm(logits.astype(float) - expected) / np.linalg.norm(expected)
+        return bool(error < (1e-4 if dtype == "float32" else 0.05))
+
+    width = config.hidden_size * config.num_hidden_layers
+    kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    cached = 2 * width * context * kv_heads // config.num_attention_heads
+    return Workload(
+        ours=Contender(call, around=tw.torch.enabled),
+        peers={"PyTorch": lambda: Contender(call)},
+        is_right=is_right,
+        ceiling="read" if context else "FMA",
+        bytes=(model.num_parameters() + cached) * model.dtype.itemsize,
+        flops=2 * rows * (model.num_parameters(exclude_embeddings=True) + width * rows),
+    )
+
+
+def cases() -> Iterator[Case]:
+    if find_spec("transformers") is None:
+        print("transformers is not installed, so the models are left out.")
+        return
+    for model, rows, context, dtypes in (
+        ("Llama", 512, 0, FLOATS),
+        ("Llama", 4096, 0, ("float32",)),
+        ("Llama", 1, 4096, FLOATS),
+        ("GPT-2", 256, 0, FLOATS),
+        ("GPT-2", 1, 512, FLOATS),
+        ("tiny Llama", 16, 0, FLOATS),
+        ("tiny Llama", 1, 16, FLOATS),
+    ):
+        name = f"{model}, " + (f"a token after {context}" if context else f"prompt of {rows}")
+        for dtype in dtypes:
+            yield Case("models", name, dtype, partial(_prepare, model, rows, context, dtype))

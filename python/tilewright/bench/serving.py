@@ -1,0 +1,188 @@
+"""The `paged`, `packed`, `quantised` and `backward` cases."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+import tilewright as tw
+from tilewright.bench.attention import Shape, is_right, random_inputs
+from tilewright.bench.attention_peers import Inputs
+from tilewright.bench.case import (
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    as_array,
+    empty,
+    is_close,
+    is_installed,
+    random,
+    tensor,
+)
+
+_PAGE_SIZE = 16
+
+
+def _scatter_into_pages(cache: Array, table: Array, layout: str) -> Array:
+    """Within a page, heads and keys keep the order that they have in the cache."""
+    _, heads, _, d = cache.shape
+    if layout == "bhsd":
+        pages = empty((table.size, heads, _PAGE_SIZE, d), cache.dtype.name).swapaxes(1, 2)
+    else:
+        pages = empty((table.size, _PAGE_SIZE, heads, d), cache.dtype.name)
+    pages[table.ravel()] = cache.swapaxes(1, 2).reshape(pages.shape)
+    return pages
+
+
+def _paged(shape: Shape, dtype: str) -> Workload:
+    inputs = random_inputs(shape, dtype)
+    count = shape.batch * shape.keys // _PAGE_SIZE
+    table = np.random.default_rng(0).permutation(count).reshape(shape.batch, -1)
+    pages = [_scatter_into_pages(cache, table, shape.layout) for cache in (inputs.k, inputs.v)]
+    lengths = np.full(shape.batch, shape.keys)
+    contiguous = partial(tw.attention, inputs.q, inputs.k, inputs.v, causal=shape.causal)
+    return Workload(
+        ours=Contender(
+            partial(
+                tw.attention_paged,
+                inputs.q,
+                pages[0],
+                pages[1],
+                table,
+                lengths,
+                causal=shape.causal,
+            )
+        ),
+        peers={"ours, contiguous": lambda: Contender(contiguous)},
+        is_right=partial(is_right, inputs),
+        ceiling="read" if shape.rows == 1 else "FMA",
+        bytes=2 * inputs.q.nbytes + 2 * inputs.k.nbytes,
+        flops=shape.flops,
+    )
+
+
+def paged_cases() -> Iterator[Case]:
+    for layout in ("bhsd", "bshd"):
+        for shape in (
+            Shape(8, 32, 8, 1, 4096, layout=layout),
+            Shape(4, 32, 32, 1, 2048, layout=layout),
+            Shape(1, 32, 8, 1024, 1024, causal=True, layout=layout),
+        ):
+            yield Case("paged", str(shape), "float16", partial(_paged, shape, "float16"))
+
+
+def _packed(causal: bool, dtype: str) -> Workload:
+    generator = np.random.default_rng(0)
+    lengths = np.array([5, 512, *generator.integers(5, 513, 14)])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    padded = [random(generator, (*real.shape, 12, 64), dtype) for _ in "qkv"]
+    q, k, v = (array[real] for array in padded)
+    offsets = np.array([0, *accumulate(lengths)])
+
+    def pytorch() -> Contender:
+        from torch.nn.functional import scaled_dot_product_attention as attend
+
+        operands = [tensor(array).transpose(1, 2) for array in padded]
+        # Under a causal mask, padding on the right needs no mask of its own.
+        mask = None if causal else tensor(real[:, None, None])
+        return Contender(
+            partial(attend, *operands, attn_mask=mask, is_causal=causal),
+            lambda out: out.transpose(1, 2)[tensor(real)],
+        )
+
+    def is_packed_right(result: Array) -> bool:
+        parts = (np.split(array, offsets[1:-1]) for array in (q, k, v, result))
+        for part in zip(*parts, strict=True):
+            one_q, one_k, one_v, out = (array.swapaxes(0, 1)[None] for array in part)
+            if not is_right(Inputs(one_q, one_k, one_v, [], causal), out):
+                return False
+        return True
+
+    return Workload(
+        ours=Contender(partial(tw.attention_varlen, q, k, v, offsets, offsets, causal=causal)),
+        peers={"PyTorch": pytorch},
+        is_right=is_packed_right,
+        ceiling="FMA",
+        bytes=4 * q.nbytes,
+        flops=4 * 12 * 64 * float((lengths**2).sum()) / (2 if causal else 1),
+    )
+
+
+def packed_cases() -> Iterator[Case]:
+    for causal in (False, True):
+        name = "16 sequences of 5 to 512, 12 heads, d=64" + (", causal" if causal else "")
+        for dtype in FLOATS:
+            yield Case("packed", name, dtype, partial(_packed, causal, dtype))
+
+
+def _quantised(shape: Shape, blocks: str) -> Workload:
+    given = random_inputs(shape, "float32")
+    k, v = tw.cast(given.k, blocks), tw.cast(given.v, blocks)
+    inputs = Inputs(given.q, tw.cast(k, "float32"), tw.cast(v, "float32"), [], False)
+
+    def in_ggml() -> Contender:
+        from tilewright.bench.ggml_graph import Graph, ggml
+
+        graph = Graph()
+        operands = graph.wrap(inputs.q), graph.wrap_blocks(k), graph.wrap_blocks(v)
+        node = ggml.ggml_flash_attn_ext(graph.context, *operands, None, shape.d**-0.5, 0, 0)
+        compute = graph.plan(node, empty(inputs.q.swapaxes(1, 2).shape, "float32"))
+        return Contender(compute, lambda result: result.swapaxes(1, 2))
+
+    return Workload(
+        ours=Contender(partial(tw.attention, inputs.q, k, v)),
+        peers={"ggml": in_ggml},
+        is_right=partial(is_right, inputs, tolerance=0.05),  # ggml quantises q too.
+        ceiling="read",
+        bytes=2 * inputs.q.nbytes + 2 * k.data.nbytes,
+    )
+
+
+def quantised_cases() -> Iterator[Case]:
+    for shape in (Shape(heads=32, kv_heads=8, keys=32768), Shape(heads=32, kv_heads=32, keys=4096)):
+        for blocks in ("q8_0", "q4_0"):
+            yield Case("quantised", str(shape), blocks, partial(_quantised, shape, blocks))
+
+
+def _backward(shape: Shape, dtype: str) -> Workload:
+    import torch
+
+    inputs = random_inputs(shape, dtype)
+    leaves = [tensor(array).requires_grad_() for array in (inputs.q, inputs.k, inputs.v)]
+    grad_out = torch.randn_like(leaves[0])
+    stock = partial(
+        torch.nn.functional.scaled_dot_product_attention, is_causal=shape.causal, enable_gqa=True
+    )
+
+    def flatten(gradients: Any) -> Any:
+        return torch.cat([gradient.float().flatten() for gradient in gradients])
+
+    def both_passes(attend: Any, operands: list[Any] = leaves) -> Contender:
+        def call() -> Any:
+            return torch.autograd.grad(attend(*operands), operands, grad_out.to(operands[0]))
+
+        return Contender(call, flatten)
+
+    wide = both_passes(stock, [leaf.detach().float().requires_grad_() for leaf in leaves])
+    return Workload(
+        ours=both_passes(partial(tw.attention, causal=shape.causal)),
+        peers={"PyTorch": partial(both_passes, stock)},
+        is_right=is_close(as_array(flatten(wide.call())), 1e-3 if dtype == "float32" else 0.1),
+        ceiling="FMA",
+        bytes=4 * (inputs.q.nbytes + inputs.k.nbytes),
+        flops=3.5 * shape.flops,
+    )
+
+
+def backward_cases() -> Iterator[Case]:
+    for shape in (
+        Shape(rows=2048, keys=2048),
+        Shape(4, 12, 12, 512, 512, 64),
+        Shape(1, 16, 4, 1024, 1024, causal=True),
+    ):
+        for dtype in FLOATS if is_installed("PyTorch") else ():
+            yield Case("backward", str(shape), dtype, partial(_backward, shape, dtype))

@@ -1,0 +1,10 @@
+"""Tilewright under PyTorch. `enable()` makes an unmodified model use its kernels.
+
+Importing this module also registers the direct API as `torch.ops.tilewright.*`.
+"""
+
+from tilewright.torch import _custom_ops as _custom_ops
+from tilewright.torch._drop_in import disable, enable, enabled, report
+from tilewright.torch._ring import ring_attention, ring_gather, ring_shard
+
+__all__ = ["disable", "enable", "enabled", "report", "ring_attention", "ring_gather", "ring_shard"]

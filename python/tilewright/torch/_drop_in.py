@@ -1,0 +1,137 @@
+"""Puts the overrides under PyTorch's operators, and counts what they do."""
+
+import threading
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tilewright.torch import _overrides
+from tilewright.torch._overrides import OPTIONAL, OVERRIDES, Override
+
+Names = str | Iterable[str]
+
+
+@dataclass
+class Calls:
+    """How often an op ran on Tilewright's kernels, and how often and why it did not."""
+
+    ran: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def fell_back(self) -> int:
+        return sum(self.reasons.values())
+
+
+class Report(dict[str, Calls]):
+    """The calls of each op. It prints as a table."""
+
+    def __str__(self) -> str:
+        lines = [f"{'op':<30}{'ran':>9}{'fell back':>11}  why"]
+        for op, calls in self.items():
+            why = ", ".join(f"{reason} ({count})" for reason, count in calls.reasons.most_common())
+            lines.append(f"{op:<30}{calls.ran:>9}{calls.fell_back:>11}  {why}".rstrip())
+        return "\n".join(lines)
+
+
+_lock = threading.RLock()
+_libraries: dict[str, torch.library.Library] = {}
+_calls: defaultdict[str, Calls] = defaultdict(Calls)
+
+
+def _with_fallback(override: Override, original: Any, calls: Calls) -> Any:
+    def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = override(*args, **kwargs)
+        except NotImplementedError:
+            result = "unsupported"
+        except (ValueError, TypeError, IndexError):
+            # Nothing was written. PyTorch now raises its own error, or knows what to do.
+            result = "arguments refused"
+        if type(result) is not str:
+            calls.ran += 1
+            return result
+        calls.reasons[result] += 1
+        return original.call_boxed(keyset, *args, **kwargs)
+
+    return kernel
+
+
+def _install(op: str) -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for overload, override in OVERRIDES[op].items():
+            original = torch.library.get_kernel(f"aten::{overload}", "CPU")
+            kernel = _with_fallback(override, original, _calls[op])
+            library.impl(overload, kernel, "CPU", with_keyset=True)
+    return library
+
+
+def _switch_to(ops: set[str], force: bool) -> None:
+    with _lock:
+        _overrides.is_forced = force
+        for op in set(_libraries) - ops:
+            _libraries.pop(op)._destroy()
+        for op in ops - set(_libraries):
+            _libraries[op] = _install(op)
+
+
+def _known(argument: str, names: Names) -> set[str]:
+    chosen = {names} if isinstance(names, str) else set(names)
+    if unknown := chosen - set(OVERRIDES):
+        raise ValueError(
+            f"enable: {argument} must name ops from {', '.join(OVERRIDES)}, "
+            f"got {', '.join(sorted(map(repr, unknown)))}"
+        )
+    return chosen
+
+
+def enable(only: Names | None = None, skip: Names | None = None, *, force: bool = False) -> None:
+    """Puts Tilewright's kernels under PyTorch's CPU operators, for the whole process.
+
+    A call that they cannot do, or do no faster, goes to PyTorch's kernel. This replaces any earlier
+    choice. Don't call it, or `disable`, while another thread runs PyTorch.
+
+    Args:
+        only: The ops to take over, instead of those that speed up whole models.
+        skip: Ops to leave alone.
+        force: Also take the calls that PyTorch does faster. For tests and measurements.
+    """
+    ops = set(OVERRIDES) - OPTIONAL if only is None else _known("only", only)
+    _switch_to(ops - _known("skip", () if skip is None else skip), force)
+
+
+def disable() -> None:
+    """Gives every operator back to PyTorch."""
+    _switch_to(set(), force=False)
+
+
+@contextmanager
+def enabled(
+    only: Names | None = None, skip: Names | None = None, *, force: bool = False
+) -> Iterator[None]:
+    """`enable` for a block or a function. The earlier choice returns afterwards."""
+    before = set(_libraries), _overrides.is_forced
+    enable(only, skip, force=force)
+    try:
+        yield
+    finally:
+        _switch_to(*before)
+
+
+def report(*, reset: bool = False) -> Report:
+    """For each op that was called: `.ran`, `.fell_back` and `.reasons`. `reset` zeroes the counts."""
+    result = Report()
+    for op, calls in sorted(_calls.items()):
+        if calls.ran or calls.reasons:
+            result[op] = Calls(calls.ran, calls.reasons.copy())
+        if reset:
+            calls.ran = 0
+            calls.reasons.clear()
+    return result
