@@ -87,9 +87,9 @@ void check_backward(Harness& harness) {
     check_gradients(harness, test, "random options", 0.85);
   }
   // These cross the blocks, and take several rounds.
-  const std::array<AttentionShape, 5> shapes{{{{}, 1, 1, 450, 400, 8, 8},
+  const std::array<AttentionShape, 5> shapes{{{{}, 1, 1, 300, 1600, 2, 2},
                                               {{2}, 3, 1, 110, 270, 8, 24},
-                                              {{}, 2, 2, 300, 260, 4, 4},
+                                              {{}, 2, 1, 75, 1030, 3, 2},
                                               {{}, 1, 1, 19, 140, 576, 300},
                                               {{2}, 2, 2, 5, 0, 8, 8}}};
   for (int round = 0; round < harness.cases(6); ++round) {

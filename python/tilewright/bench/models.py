@@ -1,5 +1,6 @@
 """The `models` cases: Hugging Face models with random weights, with and without the drop-in."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -40,14 +41,19 @@ _CONFIGS: dict[str, tuple[str, dict[str, int]]] = {
 
 def _forward_pass(model: Any, rows: int, context: int) -> Callable[[], Any]:
     import torch
+    from transformers import DynamicCache
 
     tokens = torch.randint(model.config.vocab_size, (1, context + rows))
-    with torch.inference_mode(), tw.torch.enabled():
-        cache = model(tokens[:, :context], logits_to_keep=1).past_key_values if context else None
+    cache = DynamicCache(config=model.config) if context else None
+    # The argument's name differs between releases of transformers.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    if context:
+        with torch.inference_mode(), tw.torch.enabled():
+            model(tokens[:, :context], logits_to_keep=1, **{name: cache})
 
     @torch.inference_mode()
     def call() -> Any:
-        logits = model(tokens[:, context:], past_key_values=cache, logits_to_keep=1).logits
+        logits = model(tokens[:, context:], logits_to_keep=1, **{name: cache}).logits
         if cache is not None:
             cache.crop(-rows)
         return logits
@@ -91,7 +97,7 @@ def cases() -> Iterator[Case]:
         ("Llama", 512, 0, FLOATS),
         ("Llama", 4096, 0, ("float32",)),
         ("Llama", 1, 4096, FLOATS),
-        ("GPT-2", 256, 0, FLOATS),
+        ("GPT-2", 64, 0, FLOATS),
         ("GPT-2", 1, 512, FLOATS),
         ("tiny Llama", 16, 0, FLOATS),
         ("tiny Llama", 1, 16, FLOATS),

@@ -35,8 +35,8 @@ int64_t choose_period(const AttentionBackwardProblem& problem, int64_t tasks) {
     return 1;
   }
   constexpr int64_t kThreadsToFill = 64;
-  // Each round reloads the queries, which pays only over several key blocks or with idle threads.
-  const int64_t keys_per_round = tasks < 4 ? kKeyBlock : 8 * kKeyBlock;
+  // Each round reloads the queries, which pays only over several key blocks.
+  const int64_t keys_per_round = (tasks < 4 ? 4 : 8) * kKeyBlock;
   const int64_t entries = element_count(forward.batch);
   const int64_t queries = forward.rows * forward.group() / (forward.q_offsets ? entries : 1);
   const int64_t keys = forward.keys / (forward.kv_offsets ? entries : 1);

@@ -16,6 +16,8 @@ namespace {
 
 // At d = dv = 128, Q, the scores and the sums of this many queries take 24 KiB of the L1 cache.
 constexpr int64_t kMaxQueries = 16;
+// A second strip in flight covers the TLB miss at the start of a page of the cache.
+constexpr int kStripsAhead = 2;
 
 struct Buffers {
   Buffers(const AttentionProblem& problem, int64_t queries, std::byte* scratch) {
@@ -111,11 +113,23 @@ class Decode {
   TW_INLINE void for_each_strip(const KeyBlock& block, int64_t count, const KeyBlock& next,
                                 Visitor visit) const {
     const int64_t heads = block_.kv_heads.size();
+    // The prefetches run some strips ahead, and into the next block.
+    const KeyBlock* later = &block;
+    int64_t later_key = 0;
+    int64_t later_head = 0;
+    const auto advance = [&] {
+      if (++later_head < heads) return;
+      later_head = 0;
+      later_key += kStripRows;
+      if (later == &next || later_key < count) return;
+      later = &next;
+      later_key = 0;
+    };
+    for (int i = 1; i < kStripsAhead; ++i) advance();
     for (int64_t key = 0; key < count; key += kStripRows) {
       for (int64_t head = 0; head < heads; ++head) {
-        const Strip ahead = head + 1 < heads           ? strip_of(block, head + 1, key)
-                            : key + kStripRows < count ? strip_of(block, 0, key + kStripRows)
-                                                       : strip_of(next, 0, 0);
+        advance();
+        const Strip ahead = strip_of(*later, later_head, later_key);
         StripWork work{strip_of(block, head, key), ahead, std::min(kStripRows, count - key),
                        block.columns, per_head_};
         visit(work, head * per_head_, key);

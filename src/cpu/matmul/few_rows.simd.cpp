@@ -10,13 +10,18 @@ namespace {
 
 // This many rows of a share a pass over b.
 constexpr int64_t kMaxRows = 16;
+// Where b lies by rows, this many sums are kept at once, so that it is read in long runs.
+constexpr int64_t kMaxSums = 8192;
+
+constexpr int64_t most_columns(int64_t rows) { return round_down(kMaxSums / rows, 64); }
 
 // Computes some columns of at most kMaxRows rows of the result.
 class Pass {
  public:
   static int64_t scratch_bytes(const MatmulProblem& problem) {
-    const int64_t floats = padded_stride(problem.k) + padded_stride(kMaxFinishedColumns);
-    return std::min(problem.m, kMaxRows) * floats * int64_t{sizeof(float)};
+    const int64_t rows = std::min(problem.m, kMaxRows);
+    return rows * (padded_stride(problem.k) + padded_stride(most_columns(1))) *
+           int64_t{sizeof(float)};
   }
 
   Pass(const Product& product, Range rows, int64_t k, std::byte* scratch)
@@ -24,12 +29,12 @@ class Pass {
         rows_(rows),
         k_(k),
         a_{reinterpret_cast<float*>(scratch), padded_stride(k)},
-        sums_{a_[rows.size()], padded_stride(kMaxFinishedColumns)} {
+        sums_{a_[rows.size()], padded_stride(most_columns(rows.size()))} {
     if (k > 0) product.a.load(rows, {0, k}, a_.data, a_.stride);
   }
 
   void run(Range all_columns) const {
-    const int64_t pieces = ceil_div(all_columns.size(), kMaxFinishedColumns);
+    const int64_t pieces = ceil_div(all_columns.size(), most_columns(rows_.size()));
     const int64_t step = round_up(ceil_div(all_columns.size(), pieces), 64);
     for (int64_t first = all_columns.begin; first < all_columns.end; first += step) {
       const Range columns{first, std::min(first + step, all_columns.end)};
@@ -41,27 +46,31 @@ class Pass {
         has_dense_columns ? take_dot_products(columns) : add_scaled_rows(columns);
       }
       for (int64_t row = 0; row < rows_.size(); ++row) {
-        product_.finish_row(rows_.begin + row, columns, sums_[row]);
+        for (int64_t at = 0; at < columns.size(); at += kMaxFinishedColumns) {
+          product_.finish_row(rows_.begin + row,
+                              piece(columns, kMaxFinishedColumns, at / kMaxFinishedColumns),
+                              sums_[row] + at);
+        }
       }
     }
   }
 
  private:
   // Calls visit(work, first) on the strips of a matrix whose rows are dense. Each prefetches
-  // `rows_ahead` rows further on.
+  // `bytes_ahead` further on.
   template <class Visitor>
-  void for_each_strip(const Matrix& matrix, Range rows, Range columns, int64_t rows_ahead,
-                      Visitor visit) const {
+  void for_each_strip(const Matrix& matrix, Range rows, Range columns, int64_t height,
+                      int64_t bytes_ahead, Visitor visit) const {
     int64_t offsets[kStripRows];
-    for (int64_t first = rows.begin; first < rows.end; first += kStripRows) {
-      const int64_t count = std::min(kStripRows, rows.end - first);
-      if (first == rows.begin || count < kStripRows) {
+    for (int64_t first = rows.begin; first < rows.end; first += height) {
+      const int64_t count = std::min(height, rows.end - first);
+      if (first == rows.begin || count < height) {
         for (int64_t i = 0; i < kStripRows; ++i) {
           offsets[i] = std::min(i, count - 1) * matrix.row_stride;
         }
       }
       const std::byte* base = matrix.at(first, columns.begin);
-      const Strip ahead{displaced(base, rows_ahead * matrix.row_stride), offsets};
+      const Strip ahead{displaced(base, bytes_ahead), offsets};
       visit(StripWork{{base, offsets}, ahead, count, columns.size(), rows_.size()}, first);
     }
   }
@@ -69,13 +78,18 @@ class Pass {
   void take_dot_products(Range columns) const {
     const Matrix weights = product_.b.transposed();
     const int64_t rows_ahead = k_ * size_of(weights.dtype) < 512 ? kStripRows : 4;
-    for_each_strip(weights, columns, {0, k_}, rows_ahead, [&](const StripWork& work, int64_t at) {
-      dot_strip(weights.dtype, work, a_, 1, sums_.from(0, at - columns.begin));
-    });
+    for_each_strip(weights, columns, {0, k_}, kStripRows, rows_ahead * weights.row_stride,
+                   [&](const StripWork& work, int64_t at) {
+                     dot_strip(weights.dtype, work, a_, 1, sums_.from(0, at - columns.begin));
+                   });
   }
 
   void add_scaled_rows(Range columns) const {
-    for_each_strip(product_.b, {0, k_}, columns, kStripRows,
+    // Rows are often a multiple of 4 KiB apart, and then share one set of the L1 cache.
+    constexpr int64_t kRowsAtOnce = 4;
+    const bool has_long_rows = columns.size() * size_of(product_.b.dtype) >= 4096;
+    for_each_strip(product_.b, {0, k_}, columns, kRowsAtOnce,
+                   has_long_rows ? 1024 : kStripRows * product_.b.row_stride,
                    [&](const StripWork& work, int64_t at) {
                      weigh_strip(product_.b.dtype, work, a_.from(0, at), sums_);
                    });
@@ -96,7 +110,8 @@ void multiply_few_rows(const MatmulProblem& problem, Context& context) {
                              static_cast<double>(problem.k + 8) *
                              static_cast<double>(std::min(problem.m, kMaxRows) + 3) / 40;
   const int workers = workers_for(context, nanoseconds);
-  const int64_t pieces = ceil_div(workers * (nanoseconds > workers * 1e6 ? 4 : 1), passes);
+  const bool is_long = nanoseconds > workers * 1e6 && !Product(problem, 0).b.lies_by_rows();
+  const int64_t pieces = ceil_div(workers * (is_long ? 4 : 1), passes);
   const int64_t step = round_up(ceil_div(problem.n, pieces), 32);
   const int64_t column_blocks = ceil_div(problem.n, step);
 

@@ -12,7 +12,7 @@
 TW_TARGET_BEGIN
 namespace {
 
-// A panel of b takes at most 24 KiB. The depth decides the rounding, so it follows nothing else.
+// A panel of b takes at most 24 KiB. The depth decides the rounding, so it follows k alone.
 constexpr int64_t kDepth = kTileWidth <= 24 ? 256 : 128;
 // Converting a panel then costs about 3% of the time spent on it, and converting a about 1%.
 constexpr int64_t kMaxRows = 256;
@@ -50,8 +50,9 @@ class Block {
 
   void run(int64_t k) {
     std::fill_n(buffers_.sums, panels_ * buffers_.panel_sums, 0.0F);
-    for (int64_t first = 0; first < k; first += kDepth) {
-      const Range depth{first, std::min(first + kDepth, k)};
+    const int64_t step = round_up(ceil_div(k, std::max<int64_t>(ceil_div(k, kDepth), 1)), 16);
+    for (int64_t first = 0; first < k; first += step) {
+      const Range depth{first, std::min(first + step, k)};
       load_a(depth);
       for (int64_t panel = 0; panel < panels_; ++panel) {
         const Range columns = piece(columns_, kTileWidth, panel);

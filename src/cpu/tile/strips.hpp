@@ -30,8 +30,8 @@ struct FloatRows {
   }
 };
 
-// Both loops prefetch `ahead`, the strip that is read next: one strip is about the 4 KiB that must
-// be in flight to keep memory busy.
+// Both loops prefetch `ahead`, a strip that is read soon: about 4 KiB must be in flight to keep
+// memory busy.
 struct StripWork {
   Strip strip;
   Strip ahead;
