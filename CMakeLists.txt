@@ -14,7 +14,7 @@ endif()
 include(cmake/CompilerOptions.cmake)
 include(cmake/CpuTargets.cmake)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/cpu/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/ops/*.cpp src/cpu/*.cpp src/gpu/*.cpp)
 set(simd_sources ${sources})
 list(FILTER sources EXCLUDE REGEX "\\.simd\\.cpp$")
 list(FILTER simd_sources INCLUDE REGEX "\\.simd\\.cpp$")
@@ -29,6 +29,7 @@ target_compile_features(tilewright PUBLIC cxx_std_20)
 target_include_directories(tilewright PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 set_property(SOURCE src/ops/system.cpp PROPERTY COMPILE_DEFINITIONS TW_VERSION="${PROJECT_VERSION}")
+include(cmake/Cuda.cmake)
 
 if(TILEWRIGHT_TESTS OR TILEWRIGHT_PYTHON)
   file(GLOB check_sources CONFIGURE_DEPENDS src/reference/*.cpp src/conformance/*.cpp)

@@ -13,7 +13,7 @@ export CCACHE_NOHASHDIR := 1
 # Without cached bytecode, every import of PyTorch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp')
+CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run test lint format install
 
@@ -21,7 +21,7 @@ run: install
 	tilewright bench --quick
 
 test: .venv/dev-tools install
-	scripts/need-packages libgtest-dev git
+	scripts/need-packages libgtest-dev libboost-context-dev git
 	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 	cmake --build --preset test
 	ctest --preset test --parallel 2
@@ -58,4 +58,5 @@ install: .venv/run-tools
 
 .venv/dev-tools: .venv/run-tools
 	$(PIP) --group dev
+	if command -v nvcc >/dev/null; then $(PIP) --no-deps --group cuda-checks; fi
 	touch $@

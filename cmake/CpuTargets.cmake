@@ -9,6 +9,10 @@ function(tilewright_add_cpu_targets library)
     ${folder}/*.hpp ${folder}/${processor}/*.hpp)
 
   set(listing "")
+  list(LENGTH headers count)
+  if(count EQUAL 1)
+    set(TILEWRIGHT_SKIP_CPU_TARGETS "") # This processor has only the portable target.
+  endif()
   foreach(header IN LISTS headers)
     get_filename_component(name ${header} NAME_WE)
     if(name IN_LIST TILEWRIGHT_SKIP_CPU_TARGETS)
@@ -21,6 +25,10 @@ function(tilewright_add_cpu_targets library)
     target_sources(${library} PRIVATE $<TARGET_OBJECTS:${library}_${name}>)
     string(APPEND listing "TW_EACH(${name})")
   endforeach()
+  # Without these, GCC for x86 does not interleave the exponentials of neighbouring vectors.
+  set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/cpu/elementwise/ops.simd.cpp
+    ${PROJECT_SOURCE_DIR}/src/cpu/attention/prefill.simd.cpp
+    PROPERTY COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   set_property(SOURCE ${PROJECT_SOURCE_DIR}/src/cpu/backend.cpp
     PROPERTY COMPILE_DEFINITIONS "TW_TARGETS=${listing}")
 endfunction()

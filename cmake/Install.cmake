@@ -6,5 +6,7 @@ install(TARGETS tilewright EXPORT tilewright-targets)
 install(DIRECTORY include/ TYPE INCLUDE)
 install(EXPORT tilewright-targets NAMESPACE tilewright:: DESTINATION ${package_folder})
 write_basic_package_version_file(tilewright-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/tilewright-config.cmake ${PROJECT_BINARY_DIR}/tilewright-config-version.cmake
+configure_file(cmake/tilewright-config.cmake.in tilewright-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tilewright-config.cmake
+  ${PROJECT_BINARY_DIR}/tilewright-config-version.cmake
   DESTINATION ${package_folder})

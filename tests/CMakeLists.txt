@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER test_sources EXCLUDE REGEX "/tests/(cuda|gpu|vulkan)/")
 add_executable(tilewright_tests ${test_sources})
 tilewright_configure(tilewright_tests)
 target_include_directories(tilewright_tests PRIVATE .)
@@ -14,3 +15,5 @@ if(NOT TILEWRIGHT_SANITIZE)
     COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR} -DSOURCE=${PROJECT_SOURCE_DIR}
             -DCOMPILER=${CMAKE_CXX_COMPILER} -P ${CMAKE_CURRENT_SOURCE_DIR}/install_test.cmake)
 endif()
+
+add_subdirectory(cuda)

@@ -39,6 +39,10 @@ class Context {
 
   Executor& executor() const;
 
+  /// The cudaStream_t that ops on CUDA tensors are given to. At first it is the default stream.
+  void set_stream(void* stream);
+  void* stream() const;
+
   /// Makes calls of that kernel's op take it, or throw NotImplementedError where it cannot serve.
   /// Names come from kernels(). An empty name restores the automatic choice.
   void force_kernel(std::string_view name);

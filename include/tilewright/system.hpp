@@ -13,6 +13,12 @@ std::string_view version();
 /// The devices that ops can run on.
 std::vector<Device> devices();
 
+/// A GPU's product name, or the CPU's instruction set.
+std::string model_of(Device device);
+
+/// Why there is no device of a kind. It is empty if there is one.
+std::string why_absent(Device::Kind kind);
+
 /// The instruction sets in use, best first: all that were built and that this CPU runs, or the one
 /// that the environment variable TILEWRIGHT_CPU_TARGET names.
 std::vector<std::string> cpu_targets();

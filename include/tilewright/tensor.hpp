@@ -62,7 +62,7 @@ Device parse_device(std::string_view name);
 
 /// A tensor in memory that someone else owns. Offset and strides count elements.
 struct TensorView {
-  void* storage = nullptr;  ///< A pointer, or the device's handle of a buffer.
+  void* storage = nullptr;  ///< An address on the device; for Vulkan, within a Tensor's memory.
   std::int64_t offset = 0;
   DType dtype = DType::f32;
   Device device;

@@ -8,5 +8,6 @@
 #include "tilewright/error.hpp"
 #include "tilewright/indexing.hpp"
 #include "tilewright/matmul.hpp"
+#include "tilewright/memory.hpp"
 #include "tilewright/system.hpp"
 #include "tilewright/tensor.hpp"

@@ -48,6 +48,7 @@ void limit_threads(int count) {
 TensorView Call::view_of(std::string_view name, nb::handle object, bool is_output) {
   if (numpy::is_array(object)) return numpy::view({op_, name}, object);
   const bool is_torch = torch::is_tensor(object);
+  if (!is_torch && owned::is_tensor(object)) return nb::cast<owned::Tensor&>(object).view;
   if (!is_torch && quantized::is_quantized(object)) {
     const nb::handle bytes = owners_.emplace_back(quantized::bytes_of(object));
     if (first_.is(object)) first_ = bytes;
@@ -57,12 +58,16 @@ TensorView Call::view_of(std::string_view name, nb::handle object, bool is_outpu
   const TensorView view = is_torch ? torch::view({op_, name}, object, is_output, owner)
                                    : dlpack::view({op_, name}, object, owner);
   if (owner.is_valid()) owners_.push_back(std::move(owner));
+  if (is_torch && view.device != Device{}) stream_ = torch::current_stream(view.device);
   return view;
 }
 
 TensorView Call::input(std::string_view name, nb::handle object) {
-  if (!first_.is_valid()) first_ = object;
-  return view_of(name, object, false);
+  if (first_.is_valid()) return view_of(name, object, false);
+  first_ = object;
+  const TensorView view = view_of(name, object, false);
+  device_ = view.device;
+  return view;
 }
 
 std::optional<TensorView> Call::optional_input(std::string_view name, nb::handle object) {
@@ -106,19 +111,29 @@ Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* 
     Dims bytes = sizes;
     bytes[sizes.size() - 1] *= size_of(dtype);
     Result result = output(out, bytes, DType::u8);
-    result.view = view(result.view.storage, dtype, sizes, contiguous_strides(sizes));
+    result.view = {result.view.storage, 0, dtype, device_, sizes, contiguous_strides(sizes)};
     return result;
   }
 
-  const bool is_torch = torch::is_tensor(first_);
-  if (!is_torch && !numpy::is_array(first_)) {
+  const bool is_torch = first_.is_valid() && torch::is_tensor(first_);
+  const bool is_owned = first_.is_valid() && !is_torch && owned::is_tensor(first_);
+  if (first_.is_valid() && !is_torch && !is_owned && !numpy::is_array(first_)) {
     if (nb::object importer = dlpack::importer_for(first_); !importer.is_none())
       importer_ = importer;
   }
+  TensorView view{nullptr, 0,     dtype,
+                  device_, sizes, strides != nullptr ? *strides : contiguous_strides(sizes)};
+  if (is_owned || (!is_torch && device_ != Device{})) {
+    nb::object fresh = owned::create(view);
+    return {nb::cast<owned::Tensor&>(fresh).view, std::move(fresh), true};
+  }
+  if (device_ != Device{}) {
+    nb::object fresh = torch::create(view, {});
+    view.storage = torch::data_of(fresh);
+    return {view, std::move(fresh), true};
+  }
   // NumPy lends the memory for other libraries too, and has no bfloat16 of its own.
-  const DType held = importer_.is_valid() && dtype == DType::bf16 ? DType::i16 : dtype;
-  TensorView view{nullptr,  0,     held,
-                  Device{}, sizes, strides != nullptr ? *strides : contiguous_strides(sizes)};
+  if (importer_.is_valid() && dtype == DType::bf16) view.dtype = DType::i16;
   const int64_t bytes = element_count(sizes) * size_of(dtype);
   nb::object owner;
   if (bytes >= kSmallestPooledResult && !torch::BelowAutograd::is_active) {
@@ -138,8 +153,8 @@ Result Call::output_like(nb::handle out, const TensorView& source, DType dtype) 
 
 nb::object Call::finish(const Result& result) const {
   if (result.is_fresh && importer_.is_valid()) {
-    const bool is_bytes = is_quantized(result.view.dtype);
-    return importer_(is_bytes ? result.object : dlpack::export_view(result.view, result.object));
+    const bool is_ready = is_quantized(result.view.dtype) || device_ != Device{};
+    return importer_(is_ready ? result.object : dlpack::export_view(result.view, result.object));
   }
   if (!result.is_fresh && torch::is_tensor(result.object)) torch::mark_written(result.object);
   return result.object;

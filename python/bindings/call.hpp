@@ -52,7 +52,9 @@ class Call {
   template <class Op>
   void run(const Op& op) const {
     const nb::gil_scoped_release release;
-    op(context());
+    Context& own = context();
+    own.set_stream(stream_);
+    op(own);
   }
 
   // The object to return, once the op has run.
@@ -68,7 +70,9 @@ class Call {
 
   std::string_view op_;
   nb::handle first_;
-  nb::object importer_;  // Set where fresh results must be handed to a third library.
+  Device device_;           // The first input's.
+  void* stream_ = nullptr;  // PyTorch's, if a CUDA tensor is.
+  nb::object importer_;     // Set where fresh results must be handed to a third library.
   std::vector<nb::object> owners_;
 };
 

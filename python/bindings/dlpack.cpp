@@ -2,6 +2,15 @@
 #include "frameworks.hpp"
 
 namespace tilewright::python::dlpack {
+namespace {
+
+int code_of(Device device) {
+  return std::array{kCpu, kCuda, kVulkan}[static_cast<int>(device.kind)];
+}
+
+}  // namespace
+
+nb::tuple device_of(Device device) { return nb::make_tuple(code_of(device), device.index); }
 
 TensorView view(Name name, const Tensor& tensor) {
   static constexpr auto kCodes = [] {
@@ -48,6 +57,7 @@ TensorView view_capsule(Name name, nb::handle capsule) {
   return result;
 }
 
+// Given no stream, a CUDA producer makes the default stream wait for the tensor.
 TensorView view(Name name, nb::handle object, nb::object& owner) {
   if (!nb::hasattr(object, "__dlpack__")) {
     name.fail<TypeError>(" must be a NumPy array, a PyTorch tensor or a DLPack object, got ",
@@ -75,7 +85,8 @@ nb::object export_view(const TensorView& view, nb::handle owner) {
   std::array<std::size_t, kMaxRank> shape{};
   std::ranges::copy(view.sizes, shape.begin());
   return nb::ndarray<nb::array_api>(data_of(view), view.rank(), shape.data(), owner,
-                                    view.strides.begin(), encode(view.dtype), kCpu)
+                                    view.strides.begin(), encode(view.dtype), code_of(view.device),
+                                    view.device.index)
       .cast();
 }
 

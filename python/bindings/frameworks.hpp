@@ -9,7 +9,7 @@
 
 #include "core/text.hpp"
 #include "dlpack.hpp"
-#include "tilewright/context.hpp"
+#include "tilewright/memory.hpp"
 
 namespace tilewright::python {
 
@@ -46,6 +46,15 @@ TensorView view(Name name, nb::handle array);
 nb::object create(const TensorView& layout, nb::handle owner);
 }  // namespace numpy
 
+namespace owned {
+struct Tensor {
+  tilewright::Tensor memory;
+  TensorView view;
+};
+bool is_tensor(nb::handle object);
+nb::object create(const TensorView& layout);
+}  // namespace owned
+
 namespace quantized {
 bool is_quantized(nb::handle object);
 nb::object bytes_of(nb::handle object);
@@ -56,9 +65,10 @@ namespace dlpack {
 TensorView view(Name name, const Tensor& tensor);
 TensorView view_capsule(Name name, nb::handle capsule);
 TensorView view(Name name, nb::handle object, nb::object& owner);
+nb::tuple device_of(Device device);
 // The `from_dlpack` function of the object's library, or None.
 nb::object importer_for(nb::handle object);
-// An object with `__dlpack__` for host memory that `owner` keeps alive.
+// An object with `__dlpack__` for memory that `owner` keeps alive.
 nb::object export_view(const TensorView& view, nb::handle owner);
 }  // namespace dlpack
 
@@ -76,6 +86,8 @@ bool is_tensor(nb::handle object);
 TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner);
 nb::object create(const TensorView& layout, nb::handle owner);
 void* data_of(nb::handle tensor);
+// The cudaStream_t that PyTorch's ops on a device go to now, or null.
+void* current_stream(Device device);
 // Tells autograd that a tensor was changed in place.
 void mark_written(nb::handle tensor);
 // Finds PyTorch if it has been imported since the last call.

@@ -7,6 +7,7 @@ void bind_attention(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_indexing(nb::module_& module);
 void bind_matmul(nb::module_& module);
+void bind_memory(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 namespace {
@@ -40,6 +41,9 @@ void bind_system(nb::module_& module) {
     for (const Device device : devices()) names.append(name_of(device));
     return names;
   });
+  module.def("model_of", [](std::string_view device) { return model_of(parse_device(device)); });
+  module.def("why_absent",
+             [](std::string_view kind) { return why_absent(parse_device(kind).kind); });
   module.def("kernels", [](std::string_view device) { return kernels(parse_device(device)); });
   module.def("force_kernel", [](std::string_view name) { context().force_kernel(name); });
   module.def("forced_kernel", [] { return context().forced_kernel(); });
@@ -65,5 +69,6 @@ NB_MODULE(_native, module) {
   bind_elementwise(module);
   bind_indexing(module);
   bind_matmul(module);
+  bind_memory(module);
   bind_tools(module);
 }

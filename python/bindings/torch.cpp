@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "frameworks.hpp"
+#include "call.hpp"
 
 namespace tilewright::python::torch {
 namespace {
@@ -134,7 +134,9 @@ nb::object create(const TensorView& layout, nb::handle owner) {
   if (owner.is_valid()) return module->from_dlpack(dlpack::export_view(layout, owner));
   return module->empty_strided(to_tuple(layout.sizes), to_tuple(layout.strides),
                                nb::arg("dtype") = module->dtypes[static_cast<int>(layout.dtype)],
-                               nb::arg("device") = module->cpu);
+                               nb::arg("device") = layout.device == Device{}
+                                                       ? module->cpu
+                                                       : nb::cast(name_of(layout.device)));
 }
 
 void* data_of(nb::handle tensor) {
@@ -142,6 +144,13 @@ void* data_of(nb::handle tensor) {
   if (module->describe == nullptr) return PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr());
   if (module->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
   return static_cast<std::byte*>(described.data) + described.byte_offset;
+}
+
+void* current_stream(Device device) {
+  if (module == nullptr || device.kind != Device::Kind::cuda) return nullptr;
+  const nb::module_ torch = nb::module_::import_("torch");
+  if (!torch.attr("cuda").attr("is_initialized")().is(Py_True)) return nullptr;
+  return PyLong_AsVoidPtr(torch.attr("_C").attr("_cuda_getCurrentRawStream")(device.index).ptr());
 }
 
 void mark_written(nb::handle tensor) {

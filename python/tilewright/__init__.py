@@ -51,6 +51,8 @@ from tilewright._indexing import (
     slice_scatter,
 )
 from tilewright._matmul import linear, matmul
+from tilewright._memory import empty, synchronize, to
+from tilewright._native import DeviceTensor
 from tilewright._quantized import Quantized
 from tilewright._serving import append_kv, attention_paged, attention_varlen
 from tilewright._system import (
@@ -65,6 +67,7 @@ from tilewright._system import (
 __version__: str = _native.version()
 
 __all__ = [
+    "DeviceTensor",
     "Quantized",
     "abs",
     "add",
@@ -78,6 +81,7 @@ __all__ = [
     "copy",
     "devices",
     "div",
+    "empty",
     "eq",
     "exp",
     "force_kernel",
@@ -117,7 +121,9 @@ __all__ = [
     "slice_scatter",
     "sqrt",
     "sub",
+    "synchronize",
     "tanh",
+    "to",
     "where",
 ]
 

@@ -18,6 +18,9 @@ def _info(_: argparse.Namespace) -> int:
     best, *others = _native.cpu_targets()
     print(f"tilewright {tw.__version__}")
     print(f"devices: {', '.join(tw.devices())}")
+    for kind in ("cuda", "vulkan"):
+        if reason := _native.why_absent(kind):
+            print(f"no {kind} device: {reason}")
     print(f"instruction set: {best}" + (f" (also {', '.join(others)})" if others else ""))
     print(f"threads: {tw.get_num_threads()}")
     for device in tw.devices():
@@ -25,7 +28,7 @@ def _info(_: argparse.Namespace) -> int:
         for kernel in tw.kernels(device):
             op, variant, _target = kernel.split(".")
             variants.setdefault(op, {})[variant] = None
-        print(f"ops on {device}, with their kernels:")
+        print(f"ops on {device} ({_native.model_of(device)}), with their kernels:")
         for op, names in variants.items():
             print(f"  {op:<20}{', '.join(names)}")
     return 0

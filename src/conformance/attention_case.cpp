@@ -4,8 +4,9 @@
 
 namespace tilewright::conformance {
 
-Tolerance attention_tolerance(DType dtype) {
-  return {dtype == DType::bf16 ? rounding_error(dtype) : 1e-5, rounding_error(dtype)};
+Tolerance attention_tolerance(DType dtype, Device device) {
+  const bool rounds_weights = device == Device{} ? dtype == DType::bf16 : is_half(dtype);
+  return {rounds_weights ? rounding_error(dtype) : 1e-5, rounding_error(dtype)};
 }
 
 AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
@@ -117,7 +118,8 @@ void AttentionCase::check(std::string_view name, std::optional<GuardedTensor> ou
   reference::attention(q, k, v, expected, options);
   options.lse = lse;
   harness_.check("attention", describe(name),
-                 {{*out, expected, attention_tolerance(dtype)}, {lse, expected_lse, kLseTolerance}},
+                 {{*out, expected, attention_tolerance(dtype, harness_.device())},
+                  {lse, expected_lse, kLseTolerance}},
                  [&](Context& context) { attention(q, k, v, *out, options, context); });
 }
 

@@ -43,8 +43,9 @@ class AttentionCase {
   std::vector<GuardedTensor> kept_;
 };
 
-// For results within ±1. Weights may be rounded to bfloat16 where the inputs are.
-Tolerance attention_tolerance(DType dtype);
+// For results within ±1. Matrix units round the weights to the inputs' dtype: bfloat16 on CPUs, and
+// float16 too on GPUs.
+Tolerance attention_tolerance(DType dtype, Device device);
 inline constexpr Tolerance kLseTolerance{2e-5, 1e-6};
 
 }  // namespace tilewright::conformance

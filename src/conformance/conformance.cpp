@@ -18,13 +18,18 @@ namespace {
 struct Family {
   std::string_view name;
   void (*check)(Harness&);
+  std::string_view needs;  // It is skipped on a device with no kernel whose name starts so.
 };
 
 constexpr std::array kFamilies{
-    Family{"attention", check_attention}, Family{"serving", check_serving},
-    Family{"backward", check_backward},   Family{"elementwise", check_elementwise},
-    Family{"copy", check_copy},           Family{"indexing", check_indexing},
-    Family{"matmul", check_matmul}};
+    Family{"attention", check_attention, "attention."},
+    Family{"serving", check_serving, "append_kv."},
+    Family{"backward", check_backward, "attention_backward."},
+    Family{"elementwise", check_elementwise, "elementwise."},
+    Family{"copy", check_copy, "copy."},
+    Family{"indexing", check_indexing, "gather."},
+    Family{"matmul", check_matmul, "matmul."},
+};
 
 }  // namespace
 
@@ -37,6 +42,8 @@ std::vector<std::string> families() {
 Report run(const std::string& family, const Settings& settings) {
   const auto* found = std::ranges::find(kFamilies, family, &Family::name);
   if (found == kFamilies.end()) fail<ValueError>("check", "there is no family '", family, "'");
+  const auto serves = [&](const std::string& kernel) { return kernel.starts_with(found->needs); };
+  if (std::ranges::none_of(kernels(settings.device), serves)) return {};
   Harness harness(settings);
   found->check(harness);
   return harness.finish();

@@ -4,6 +4,11 @@
 #include <unistd.h>
 
 #include <new>
+#include <set>
+#include <utility>
+
+#include "ops/runtime.hpp"
+#include "tilewright/memory.hpp"
 
 namespace tilewright::conformance {
 namespace {
@@ -33,22 +38,64 @@ Layout random_layout(Random& random) {
   return random.chance(0.4) ? Layout::contiguous : static_cast<Layout>(random.between(1, 5));
 }
 
-GuardedTensor::GuardedTensor(DType dtype, const Dims& sizes, Layout layout, Random& random)
-    : view_{nullptr, 0, dtype, Device{}, sizes, strides_for(sizes, layout, random)} {
+struct GuardedTensor::Memory {
+  explicit Memory(int64_t least)
+      : bytes(round_up(least, page)),
+        mapping(mmap(nullptr, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) {
+    if (mapping == MAP_FAILED || mprotect(usable(), bytes, PROT_READ | PROT_WRITE) != 0) {
+      throw std::bad_alloc();
+    }
+    std::fill_n(usable(), bytes, std::byte{0xff});
+  }
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+  ~Memory() {
+    munmap(mapping, bytes + 2 * page);
+    on_gpus.erase(this);
+    reference::host_copies.erase(storage);
+  }
+
+  std::byte* usable() const { return static_cast<std::byte*>(mapping) + page; }
+
+  inline static thread_local std::set<const Memory*> on_gpus;
+  int64_t page = sysconf(_SC_PAGESIZE);
+  int64_t bytes;
+  void* mapping;
+  std::optional<Tensor> twin;
+  void* storage = nullptr;  // Within the twin.
+};
+
+GuardedTensor::GuardedTensor(DType dtype, const Dims& sizes, Layout layout, Random& random,
+                             Device device)
+    : view_{nullptr, 0, dtype, device, sizes, strides_for(sizes, layout, random)} {
   const Range extent = element_count(sizes) > 0 ? extent_of(view_) : Range{0, 0};
   const int64_t bytes = extent.size() * size_of(dtype);
-  const int64_t page = sysconf(_SC_PAGESIZE);
-  usable_bytes_ = round_up(bytes + 1, page);
-  const int64_t total = usable_bytes_ + 2 * page;
-  void* mapping = mmap(nullptr, total, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) throw std::bad_alloc();
-  mapping_.reset(static_cast<std::byte*>(mapping),
-                 [total](std::byte* start) { munmap(start, total); });
-  usable_ = mapping_.get() + page;
-  if (mprotect(usable_, usable_bytes_, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
-  std::fill_n(usable_, usable_bytes_, std::byte{0xff});
-  view_.storage = random.chance(0.75) ? usable_ + usable_bytes_ - bytes : usable_;
+  memory_ = std::make_shared<Memory>(bytes + 1);
+  usable_ = memory_->usable();
+  usable_bytes_ = memory_->bytes;
+  // An empty tensor at the end of a GPU's memory could have the address of the next.
+  const int64_t start = random.chance(0.75) && bytes > 0 ? usable_bytes_ - bytes : 0;
+  view_.storage = usable_ + start;
   view_.offset = -extent.begin;
+  if (device == Device{}) return;
+  memory_->storage = data_of(memory_->twin.emplace(DType::u8, Dims{usable_bytes_}, device)) + start;
+  reference::host_copies[memory_->storage] = std::exchange(view_.storage, memory_->storage);
+  Memory::on_gpus.insert(memory_.get());
+}
+
+void GuardedTensor::upload_all(Context& context) {
+  for (const Memory* memory : Memory::on_gpus) {
+    const TensorView& twin = *memory->twin;
+    runtime_for("check", twin.device)
+        .upload(twin.device.index, memory->usable(), twin.storage, memory->bytes, context);
+  }
+}
+
+void GuardedTensor::download(Context& context) const {
+  if (!memory_->twin) return;
+  const TensorView& twin = *memory_->twin;
+  runtime_for("check", twin.device)
+      .download(twin.device.index, twin.storage, usable_, usable_bytes_, context);
 }
 
 const GuardedTensor& GuardedTensor::fill(const std::function<Number(const Dims&)>& value_at) const {

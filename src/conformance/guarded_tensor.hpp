@@ -7,6 +7,7 @@
 #include "conformance/random.hpp"
 #include "core/view.hpp"
 #include "reference/tensor_access.hpp"
+#include "tilewright/context.hpp"
 
 namespace tilewright::conformance {
 
@@ -25,10 +26,10 @@ Layout random_layout(Random& random);
 
 // A tensor that touches an inaccessible page at one end. All bytes start as 0xff, which is NaN in
 // every float format: an output that is not written, or a gap that is read, shows in the result.
-// Copies share the memory.
+// Copies share the memory. On a GPU the same bytes, less the guard pages, exist twice.
 class GuardedTensor {
  public:
-  GuardedTensor(DType dtype, const Dims& sizes, Layout layout, Random& random);
+  GuardedTensor(DType dtype, const Dims& sizes, Layout layout, Random& random, Device device);
 
   const TensorView& view() const { return view_; }
   operator const TensorView&() const { return view_; }
@@ -42,8 +43,13 @@ class GuardedTensor {
   // Whether all bytes but the elements of `written`, a view into this tensor, are as they were.
   bool is_intact_outside(const TensorView& written, std::vector<std::byte> before) const;
 
+  // These copy between the host and the GPU, and do nothing for the CPU.
+  static void upload_all(Context& context);
+  void download(Context& context) const;
+
  private:
-  std::shared_ptr<std::byte> mapping_;
+  struct Memory;
+  std::shared_ptr<Memory> memory_;
   std::byte* usable_ = nullptr;
   int64_t usable_bytes_ = 0;
   TensorView view_;

@@ -1,5 +1,6 @@
 #include "conformance/harness.hpp"
 
+#include "tilewright/memory.hpp"
 #include "tilewright/system.hpp"
 
 namespace tilewright::conformance {
@@ -40,7 +41,8 @@ std::string find_fault(const Expectation& expectation, const std::vector<std::by
 }
 
 // Leaves the outputs as it found them.
-std::string run_kernel(const std::string& kernel, const std::vector<Expectation>& expectations,
+std::string run_kernel(Device device, const std::string& kernel,
+                       const std::vector<Expectation>& expectations,
                        const std::function<void(Context&)>& call) {
   using Snapshots = std::vector<std::vector<std::byte>>;
   const auto snapshot = [&] {
@@ -53,7 +55,10 @@ std::string run_kernel(const std::string& kernel, const std::vector<Expectation>
   const auto run_on = [&](Executor& executor, bool verify) {
     Context context(executor);
     context.force_kernel(kernel);
+    GuardedTensor::upload_all(context);
     call(context);
+    synchronize(device, context);
+    for (const auto& expectation : expectations) expectation.output.download(context);
     Snapshots after = snapshot();
     for (std::size_t i = 0; i < before.size(); ++i) {
       if (verify && fault.empty()) fault = find_fault(expectations[i], before[i]);
@@ -91,7 +96,7 @@ Harness::Harness(const Settings& settings)
     : settings_(settings), random_(settings.seed), kernels_(kernels(settings.device)) {}
 
 GuardedTensor Harness::tensor(DType dtype, const Dims& sizes, std::optional<Layout> layout) {
-  return {dtype, sizes, layout ? *layout : random_layout(random_), random_};
+  return {dtype, sizes, layout ? *layout : random_layout(random_), random_, device()};
 }
 
 GuardedTensor Harness::uniform(DType dtype, const Dims& sizes, double low, double high,
@@ -144,7 +149,7 @@ void Harness::check(std::string_view op, const std::string& description,
     int& cases = report_.cases_by_kernel[kernel];
     std::string fault;
     try {
-      fault = run_kernel(kernel, expectations, call);
+      fault = run_kernel(device(), kernel, expectations, call);
     } catch (const NotImplementedError&) {
       continue;
     } catch (const Error& error) {

@@ -45,6 +45,7 @@ class Harness {
   // The number of random cases to run, where a full run has `full`.
   int cases(int full) const { return settings_.quick ? (full + 4) / 5 : full; }
 
+  Device device() const { return settings_.device; }
   Random& random() { return random_; }
 
   // In a random layout, unless one is given.

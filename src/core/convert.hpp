@@ -12,7 +12,7 @@ namespace tilewright {
 // A float32 that rounds to a 16-bit float as `value` itself would. Rounding twice is harmless if
 // the first step goes to the neighbour with an odd mantissa.
 template <class From>
-[[gnu::always_inline]] inline float round_to_odd(From value) {
+[[gnu::always_inline]] TW_PORTABLE inline float round_to_odd(From value) {
   if constexpr (std::is_same_v<From, std::int64_t>) {
     const bool is_exact_in_double = value > -(std::int64_t{1} << 53) && value < std::int64_t{1}
                                                                                     << 53;
@@ -30,7 +30,7 @@ template <class From>
 }
 
 template <class To, class From>
-[[gnu::always_inline]] inline To convert_element(From value) {
+[[gnu::always_inline]] TW_PORTABLE inline To convert_element(From value) {
   if constexpr (std::is_same_v<From, Bool>) {
     return convert_element<To>(static_cast<std::uint8_t>(value.byte != 0));
   } else if constexpr (kIsHalf<From>) {

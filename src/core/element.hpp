@@ -22,7 +22,7 @@ constexpr bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DTy
 
 // Calls visit.template operator()<T>() with the storage type of float32, float16 or bfloat16.
 template <class Visitor>
-decltype(auto) visit_narrow_float(DType dtype, Visitor&& visit) {
+constexpr decltype(auto) visit_narrow_float(DType dtype, Visitor&& visit) {
   if (dtype == DType::f16) return visit.template operator()<Float16>();
   if (dtype == DType::bf16) return visit.template operator()<BFloat16>();
   return visit.template operator()<float>();
@@ -30,7 +30,7 @@ decltype(auto) visit_narrow_float(DType dtype, Visitor&& visit) {
 
 // The same for every dtype.
 template <class Visitor>
-decltype(auto) visit_dtype(DType dtype, Visitor&& visit) {
+constexpr decltype(auto) visit_dtype(DType dtype, Visitor&& visit) {
   switch (dtype) {
     case DType::f64:
       return visit.template operator()<double>();
@@ -53,7 +53,7 @@ decltype(auto) visit_dtype(DType dtype, Visitor&& visit) {
 
 // The same with an unsigned integer of 1, 2, 4 or 8 bytes, for code that only moves elements.
 template <class Visitor>
-decltype(auto) visit_size(std::int64_t bytes, Visitor&& visit) {
+constexpr decltype(auto) visit_size(std::int64_t bytes, Visitor&& visit) {
   if (bytes == 1) return visit.template operator()<std::uint8_t>();
   if (bytes == 2) return visit.template operator()<std::uint16_t>();
   if (bytes == 4) return visit.template operator()<std::uint32_t>();

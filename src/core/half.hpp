@@ -5,13 +5,20 @@
 #include <cmath>
 #include <cstdint>
 
+// Marks what CUDA kernels may call too.
+#ifdef __CUDACC__
+#define TW_PORTABLE __host__ __device__
+#else
+#define TW_PORTABLE
+#endif
+
 namespace tilewright {
 
 struct Float16 {
   std::uint16_t bits;
 
   Float16() = default;
-  explicit Float16(float value) {
+  TW_PORTABLE explicit Float16(float value) {
     const auto raw = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = raw & 0x7fffffffU;
     std::uint32_t result = 0x7c00;
@@ -26,7 +33,7 @@ struct Float16 {
     bits = static_cast<std::uint16_t>(result | ((raw >> 16) & 0x8000U));
   }
 
-  explicit operator float() const {
+  TW_PORTABLE explicit operator float() const {
     const std::uint32_t shifted = (bits & 0x7fffU) << 13;
     float magnitude = static_cast<float>(bits & 0x3ffU) * 0x1p-24F;
     if (shifted >= 0x0f800000U) {
@@ -42,13 +49,15 @@ struct BFloat16 {
   std::uint16_t bits;
 
   BFloat16() = default;
-  explicit BFloat16(float value) {
+  TW_PORTABLE explicit BFloat16(float value) {
     const auto raw = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t rounded = raw + 0x7fffU + ((raw >> 16) & 1U);
     bits = static_cast<std::uint16_t>((std::isnan(value) ? raw | 0x400000U : rounded) >> 16);
   }
 
-  explicit operator float() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+  TW_PORTABLE explicit operator float() const {
+    return std::bit_cast<float>(std::uint32_t{bits} << 16);
+  }
 };
 
 }  // namespace tilewright

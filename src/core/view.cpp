@@ -171,8 +171,6 @@ bool may_overlap(const TensorView& a, const TensorView& b) {
   if (a.device != b.device || element_count(a.sizes) == 0 || element_count(b.sizes) == 0) {
     return false;
   }
-  // Vulkan's storage is a handle: different handles are different memory.
-  if (a.device.kind == Device::Kind::vulkan && a.storage != b.storage) return false;
   const auto bytes_of = [](const TensorView& view) {
     const auto base = reinterpret_cast<std::intptr_t>(view.storage);
     const Range extent = extent_of(view);

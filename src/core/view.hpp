@@ -16,7 +16,7 @@ inline int64_t row_length(const TensorView& view) {
   return view.sizes[view.rank() - 1] * (is_quantized(view.dtype) ? kBlockValues : 1);
 }
 
-// The address of a host view's first element.
+// The address of a view's first element.
 inline std::byte* data_of(const TensorView& view) {
   return static_cast<std::byte*>(view.storage) + view.offset * size_of(view.dtype);
 }

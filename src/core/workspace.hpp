@@ -35,6 +35,7 @@ void advise_huge_pages(void* data, int64_t bytes);
 
 struct Context::State {
   Executor* executor = nullptr;
+  void* stream = nullptr;
   std::string forced_kernel;
   std::string_view last_kernel;
   std::vector<HostBuffer> buffers;  // One for each level of nested Scratch.

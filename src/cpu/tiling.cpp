@@ -70,7 +70,7 @@ Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int6
 }
 
 // Other cores and other data have their share of the cache too.
-bool exceeds_cache(int64_t bytes) { return bytes >= last_level_cache_bytes() / 3; }
+bool exceeds_cache(int64_t bytes) { return bytes >= last_level_cache_bytes() / 5 * 4; }
 
 int Tiling::workers(const Context& context, double nanoseconds_per_element) const {
   constexpr double kCachedBytesPerNanosecond = 50;

@@ -18,9 +18,9 @@ struct Batching {
   int64_t rows = 0;  // Of each sequence, or of all together if they are packed.
   int64_t keys = 0;  // Likewise. If they are paged, what a row of the page table can hold.
 
-  std::optional<TensorView> q_offsets, kv_offsets;  // [sequences + 1]
-  std::optional<TensorView> kv_lengths;             // [batch...]
-  std::optional<TensorView> page_table;             // [sequences, pages of one]
+  std::optional<TensorView> q_offsets{}, kv_offsets{};  // [sequences + 1]
+  std::optional<TensorView> kv_lengths{};               // [batch...]
+  std::optional<TensorView> page_table{};               // [sequences, pages of one]
   int64_t pages = 0;
   int64_t page_size = 0;
 

@@ -14,9 +14,12 @@ struct GatherProblem;
 struct ScatterProblem;
 struct NllLossProblem;
 struct MatmulProblem;
+class Runtime;
 
 // All that one kind of device can run.
 struct Backend {
+  Runtime* runtime = nullptr;  // Null for the CPU.
+
   KernelTable<AttentionProblem> attention{"attention"};
   KernelTable<AttentionBackwardProblem> attention_backward{"attention_backward"};
   KernelTable<AppendProblem> append_kv{"append_kv"};
@@ -46,6 +49,8 @@ struct Backend {
 
 // Each back end defines its own.
 const Backend& cpu_backend();
+const Backend& cuda_backend();
+const Backend& vulkan_backend();
 
 // Throws NotImplementedError, in the name of `op`, if the device has no back end.
 const Backend& backend_for(std::string_view op, Device device);

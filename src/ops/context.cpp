@@ -8,8 +8,11 @@ namespace tilewright {
 namespace {
 
 bool kernel_exists(std::string_view name) {
-  return std::ranges::any_of(
-      devices(), [name](Device device) { return std::ranges::count(kernels(device), name) > 0; });
+  const auto has_it = [name](Device device) {
+    return std::ranges::count(kernels(device), name) > 0;
+  };
+  // Listing the devices would start their drivers.
+  return has_it(Device{}) || std::ranges::any_of(devices(), has_it);
 }
 
 }  // namespace
@@ -21,6 +24,8 @@ Context::Context(Executor& executor) : state_(std::make_unique<State>()) {
 Context::~Context() = default;
 
 Executor& Context::executor() const { return *state_->executor; }
+void Context::set_stream(void* stream) { state_->stream = stream; }
+void* Context::stream() const { return state_->stream; }
 std::string_view Context::forced_kernel() const { return state_->forced_kernel; }
 std::string_view Context::last_kernel() const { return state_->last_kernel; }
 

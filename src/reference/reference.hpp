@@ -1,5 +1,5 @@
-// Each op in its plainest form, in float64: the oracle of the checks. Arguments must be valid and
-// on the host. Results may have any dtype.
+// Each op in its plainest form, in float64: the oracle of the checks. Arguments must be valid.
+// Results may have any dtype.
 #pragma once
 
 #include <functional>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <unordered_map>
 
 #include "core/element.hpp"
 #include "tilewright/tensor.hpp"
@@ -11,6 +12,9 @@ namespace tilewright::reference {
 // Holds every float64 and every int64 exactly.
 using Number = long double;
 
+// A tensor on a GPU is read and written through a copy on the host, found here by its storage.
+inline thread_local std::unordered_map<const void*, void*> host_copies;
+
 // Coordinates are matched with the last axes, and an axis of size 1 repeats.
 inline std::byte* locate(const TensorView& view, const Dims& at) {
   std::int64_t offset = view.offset;
@@ -18,7 +22,8 @@ inline std::byte* locate(const TensorView& view, const Dims& at) {
     const int axis = view.rank() - back;
     if (view.sizes[axis] != 1) offset += at[at.size() - back] * view.strides[axis];
   }
-  return static_cast<std::byte*>(view.storage) + offset * size_of(view.dtype);
+  void* storage = view.device == Device{} ? view.storage : host_copies.at(view.storage);
+  return static_cast<std::byte*>(storage) + offset * size_of(view.dtype);
 }
 
 template <class Result = double>

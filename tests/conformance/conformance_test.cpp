@@ -7,16 +7,11 @@
 namespace tilewright::conformance {
 namespace {
 
-#ifdef TW_SANITIZED
-constexpr bool kQuick = true;
-#else
-constexpr bool kQuick = false;
-#endif
-
 class Conformance : public testing::TestWithParam<std::string> {};
 
 TEST_P(Conformance, EveryKernelMatchesTheReference) {
-  const Report report = run(GetParam(), {.quick = kQuick});
+  const Report report =
+      run(GetParam(), {.quick = std::getenv("TILEWRIGHT_QUICK_TESTS") != nullptr});
   EXPECT_FALSE(report.cases_by_kernel.empty());
   for (const std::string& failure : report.failures) ADD_FAILURE() << failure;
 }

@@ -38,7 +38,7 @@ def test_only_skip_and_nesting():
 
 def test_an_unknown_name_changes_nothing():
     tw.torch.enable()
-    with pytest.raises(ValueError, match=r"only must name ops from .*mm.*got 'mn'"):
+    with pytest.raises(ValueError, match=r"only must be among .*mm.*got 'mn'"):
         tw.torch.enable(only=["mn"])
     use_two_ops()
     assert ran() == {"mm": 1, "gather": 1}

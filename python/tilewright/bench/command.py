@@ -4,8 +4,10 @@ import argparse
 import platform
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.markup import escape
@@ -15,7 +17,7 @@ import tilewright as tw
 from tilewright import _native
 from tilewright.bench import attention, copy, elementwise, indexing, matmul, models, report, serving
 from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
-from tilewright.bench.measure import measure
+from tilewright.bench.measure import Result, measure
 
 FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "prefill": attention.prefill_cases,
@@ -48,10 +50,21 @@ def _describe_machine() -> str:
     )
 
 
-def _choose_cases(arguments: argparse.Namespace) -> list[Case]:
+def _cases_and_method(arguments: argparse.Namespace) -> tuple[list[Any], Callable[..., Result]]:
     families = dict.fromkeys(arguments.families or (() if arguments.shape else FAMILIES))
-    cases = [case for f in families for case in FAMILIES[f]() if case.quick or not arguments.quick]
-    cases += [attention.own_case(text, dtype) for text in arguments.shape for dtype in FLOATS]
+    if arguments.device == "cpu":
+        cases = [case for family in families for case in FAMILIES[family]()]
+        shapes = [attention.own_case(text, dtype) for text in arguments.shape for dtype in FLOATS]
+        return [case for case in cases if case.quick or not arguments.quick] + shapes, measure
+    if not arguments.device.startswith("cuda"):
+        raise NotImplementedError(f"bench has no cases for {arguments.device}")
+    from tilewright.bench import gpu
+
+    on_gpu = [case for case in gpu.cases() if case.family in families]
+    return on_gpu, partial(gpu.measure, device=arguments.device)
+
+
+def _matching(cases: list[Any], arguments: argparse.Namespace) -> list[Any]:
     cases = [
         case
         for case in cases
@@ -71,7 +84,8 @@ def _use_threads(count: int) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cases = _choose_cases(arguments)
+    cases, method = _cases_and_method(arguments)
+    cases = _matching(cases, arguments)
     writers = {
         report.write_json: arguments.json,
         report.write_csv: arguments.csv,
@@ -90,6 +104,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not console.is_terminal:
         console.width = 130
     machine = _describe_machine()
+    if arguments.device != "cpu":
+        machine = f"{_native.model_of(arguments.device)}; {machine}"
     console.print(machine)
     for peer in PEER_MODULES:
         if not is_installed(peer):
@@ -101,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
         bar = progress.add_task("", total=len(cases))
         for case in cases:
             progress.update(bar, description=escape(f"{case.family} {case.name}"), refresh=True)
-            results.append(measure(case, rounds=3 if arguments.quick else 5))
+            results.append(method(case, rounds=3 if arguments.quick else 5))
             progress.advance(bar)
             for peer in results[-1].wrong_peers:
                 console.print(

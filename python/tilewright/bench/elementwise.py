@@ -25,13 +25,13 @@ from tilewright.bench.case import (
 Shapes = Sequence[tuple[int, ...]]
 Peers = dict[str, Callable[[], Contender | None]]
 
-_SUMS: tuple[Shapes, ...] = (
+SUMS: tuple[Shapes, ...] = (
     ((32, 1, 1, 128), (1, 12, 128, 1)),
     ((1, 256, 4, 256, 256), (1, 256, 1, 1, 256), (1, 1, 4, 256, 256)),
     ((1, 2048, 3584), (1, 1, 3584), (1, 2048, 1)),
     ((1, 256, 256), (1, 1, 256), (1, 256, 1)),
 )
-_GATES: tuple[Shapes, ...] = (
+GATES: tuple[Shapes, ...] = (
     ((2048, 4096), (2048, 4096), (4096,)),
     ((64, 2048), (64, 2048), (2048,)),
 )
@@ -129,9 +129,9 @@ def _cases(family: str, all_shapes: tuple[Shapes, ...]) -> Iterator[Case]:
         for dtype in FLOATS:
             prepare = partial(_prepare, family == "broadcast", shapes, dtype)
             size = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
-            quick = shapes is _SUMS[2] and dtype == "float16"
+            quick = shapes is SUMS[2] and dtype == "float16"
             yield from memory_cases(family, name, dtype, prepare, size, quick)
 
 
-broadcast_cases = partial(_cases, "broadcast", _SUMS)
-fuse_cases = partial(_cases, "fuse", _GATES)
+broadcast_cases = partial(_cases, "broadcast", SUMS)
+fuse_cases = partial(_cases, "fuse", GATES)

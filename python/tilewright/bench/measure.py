@@ -1,11 +1,12 @@
 """Times the contenders of a case in turns, with the hardware's ceiling as one of them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from tilewright import _native
 from tilewright.bench.case import (
@@ -124,11 +125,25 @@ def measure(case: Case, rounds: int) -> Result:
         best = min((min(times[peer]) for peer in peers), default=0)
         calls = {n: c for n, c in calls.items() if n == OURS or min(times[n]) < _HOPELESS * best}
 
-    seconds = {name: median(turns) for name, turns in times.items()}
-    fastest = min(peers, key=seconds.__getitem__, default=None)
-    ratios = [a / b for a, b in zip(times[fastest], times[OURS], strict=False)] if fastest else []
     is_compute = workload.ceiling in ("FMA", "bf16 FMA")
     work = workload.flops if is_compute else workload.bytes
+    fits = not is_compute and workload.bytes <= cache_bytes()
+    return summarise(case, times, workload.ceiling, ceilings, work, fits, wrong)
+
+
+def summarise(
+    case: Any,
+    times: dict[str, list[float]],
+    ceiling: Ceiling,
+    ceilings: list[float],
+    work: float,
+    fits_in_cache: bool,
+    wrong_peers: Sequence[str] = (),
+) -> Result:
+    """`times` and `ceilings` have an entry for each round."""
+    seconds = {name: median(turns) for name, turns in times.items()}
+    fastest = min(set(times) - {OURS}, key=seconds.__getitem__, default=None)
+    ratios = [a / b for a, b in zip(times[fastest], times[OURS], strict=False)] if fastest else []
     return Result(
         family=case.family,
         case=case.name,
@@ -139,10 +154,10 @@ def measure(case: Case, rounds: int) -> Result:
         speedup_low=min(ratios, default=None),
         speedup_high=max(ratios, default=None),
         rate=work / seconds[OURS] / 1e9,
-        unit="GFLOP/s" if is_compute else "GB/s",
-        ceiling=workload.ceiling,
+        unit="GFLOP/s" if "FMA" in ceiling else "GB/s",
+        ceiling=ceiling,
         ceiling_rate=median(ceilings) / 1e9,
         share_of_ceiling=median(work / t / c for t, c in zip(times[OURS], ceilings, strict=True)),
-        fits_in_cache=not is_compute and workload.bytes <= cache_bytes(),
-        wrong_peers=wrong,
+        fits_in_cache=fits_in_cache,
+        wrong_peers=list(wrong_peers),
     )

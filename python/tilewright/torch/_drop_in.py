@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tilewright.torch import _overrides
-from tilewright.torch._overrides import OPTIONAL, OVERRIDES, Override
+from tilewright.torch._overrides import OPTIONAL, OVERRIDES, OVERRIDES_BY_DEVICE, Override
 
 Names = str | Iterable[str]
 
@@ -40,7 +40,7 @@ class Report(dict[str, Calls]):
 
 
 _lock = threading.RLock()
-_libraries: dict[str, torch.library.Library] = {}
+_libraries: dict[tuple[str, str], torch.library.Library] = {}
 _calls: defaultdict[str, Calls] = defaultdict(Calls)
 
 
@@ -50,7 +50,9 @@ def _with_fallback(override: Override, original: Any, calls: Calls) -> Any:
             result = override(*args, **kwargs)
         except NotImplementedError:
             result = "unsupported"
-        except (ValueError, TypeError, IndexError):
+        except (ValueError, TypeError, IndexError) as error:
+            if str(error).startswith("an earlier op"):
+                raise
             # Nothing was written. PyTorch now raises its own error, or knows what to do.
             result = "arguments refused"
         if type(result) is not str:
@@ -62,38 +64,44 @@ def _with_fallback(override: Override, original: Any, calls: Calls) -> Any:
     return kernel
 
 
-def _install(op: str) -> torch.library.Library:
+def _install(op: str, device: str) -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for overload, override in OVERRIDES[op].items():
-            original = torch.library.get_kernel(f"aten::{overload}", "CPU")
+        for overload, override in OVERRIDES_BY_DEVICE[device][op].items():
+            original = torch.library.get_kernel(f"aten::{overload}", device.upper())
             kernel = _with_fallback(override, original, _calls[op])
-            library.impl(overload, kernel, "CPU", with_keyset=True)
+            library.impl(overload, kernel, device.upper(), with_keyset=True)
     return library
 
 
-def _switch_to(ops: set[str], force: bool) -> None:
+def _switch_to(ops: set[tuple[str, str]], force: bool) -> None:
     with _lock:
         _overrides.is_forced = force
         for op in set(_libraries) - ops:
             _libraries.pop(op)._destroy()
         for op in ops - set(_libraries):
-            _libraries[op] = _install(op)
+            _libraries[op] = _install(*op)
 
 
-def _known(argument: str, names: Names) -> set[str]:
+def _known(argument: str, names: Names, choices: Iterable[str] = OVERRIDES) -> set[str]:
     chosen = {names} if isinstance(names, str) else set(names)
-    if unknown := chosen - set(OVERRIDES):
+    if unknown := chosen - set(choices):
         raise ValueError(
-            f"enable: {argument} must name ops from {', '.join(OVERRIDES)}, "
+            f"enable: {argument} must be among {', '.join(choices)}, "
             f"got {', '.join(sorted(map(repr, unknown)))}"
         )
     return chosen
 
 
-def enable(only: Names | None = None, skip: Names | None = None, *, force: bool = False) -> None:
-    """Puts Tilewright's kernels under PyTorch's CPU operators, for the whole process.
+def enable(
+    only: Names | None = None,
+    skip: Names | None = None,
+    *,
+    devices: Names = "cpu",
+    force: bool = False,
+) -> None:
+    """Puts Tilewright's kernels under PyTorch's operators, for the whole process.
 
     A call that they cannot do, or do no faster, goes to PyTorch's kernel. This replaces any earlier
     choice. Don't call it, or `disable`, while another thread runs PyTorch.
@@ -101,10 +109,13 @@ def enable(only: Names | None = None, skip: Names | None = None, *, force: bool 
     Args:
         only: The ops to take over, instead of those that speed up whole models.
         skip: Ops to leave alone.
+        devices: "cpu", "cuda" or both. No op has been measured ahead on a GPU yet.
         force: Also take the calls that PyTorch does faster. For tests and measurements.
     """
     ops = set(OVERRIDES) - OPTIONAL if only is None else _known("only", only)
-    _switch_to(ops - _known("skip", () if skip is None else skip), force)
+    ops -= _known("skip", () if skip is None else skip)
+    kinds = _known("devices", devices, OVERRIDES_BY_DEVICE)
+    _switch_to({(op, kind) for kind in kinds for op in ops & set(OVERRIDES_BY_DEVICE[kind])}, force)
 
 
 def disable() -> None:
@@ -114,11 +125,15 @@ def disable() -> None:
 
 @contextmanager
 def enabled(
-    only: Names | None = None, skip: Names | None = None, *, force: bool = False
+    only: Names | None = None,
+    skip: Names | None = None,
+    *,
+    devices: Names = "cpu",
+    force: bool = False,
 ) -> Iterator[None]:
     """`enable` for a block or a function. The earlier choice returns afterwards."""
     before = set(_libraries), _overrides.is_forced
-    enable(only, skip, force=force)
+    enable(only, skip, devices=devices, force=force)
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Tilewright's versions of PyTorch's CPU kernels.
+"""Tilewright's versions of PyTorch's kernels.
 
 Each takes the arguments of its operator. It returns the result, with PyTorch's strides, or a text
 that says why the call should go to PyTorch. An error from the extension sends it there too.
@@ -280,3 +280,10 @@ OVERRIDES: dict[str, dict[str, Override]] = {
 
 # Small models lose more to the cost of an override than large ones gain from these.
 OPTIONAL = {"gelu", "silu", "clone"}
+
+# On a GPU, products stay with cuBLAS, and attention with the kernels that have a backward pass.
+_CPU_ONLY = ("scaled_dot_product_attention", "mm", "addmm", "bmm")
+OVERRIDES_BY_DEVICE = {
+    "cpu": OVERRIDES,
+    "cuda": {op: overloads for op, overloads in OVERRIDES.items() if op not in _CPU_ONLY},
+}

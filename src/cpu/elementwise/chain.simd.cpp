@@ -18,6 +18,7 @@ struct Link {
 struct Chain {
   Link links[kMaxLinks];
   int size = 0;
+  bool is_short_sum = false;  // Of two or three tensors.
 
   // Returns false if the value of the instruction is no chain.
   bool parse(const ElementwiseProblem& problem, int number) {
@@ -112,8 +113,55 @@ TW_INLINE void run_row(std::span<const Source<T>> sources, T* out, int64_t colum
   }
 }
 
+// Sums of two or three tensors, the commonest chains, run with no branch at all: an operand that
+// is constant along a row is read from a buffer, at an offset that is masked to zero.
+template <class T, int Terms, bool Streams>
+void sum_rows(const Chain& chain, const Plane* planes, Extent extent) {
+  using Bits = typename Stored<T>::Bits;
+  constexpr int kVectors = 4;
+  Plane terms[Terms];
+  int64_t masks[Terms];
+  for (int i = 0; i < Terms; ++i) {
+    terms[i] = planes[chain.links[i].tensor];
+    masks[i] = terms[i].column_stride != 0 ? -1 : 0;
+  }
+  const Plane result = planes[0];
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    Bits repeated[Terms][kVectors];
+    const T* runs[Terms];
+    TW_UNROLL
+    for (int i = 0; i < Terms; ++i) {
+      runs[i] = reinterpret_cast<const T*>(terms[i].data + row * terms[i].row_stride);
+      if (masks[i] != 0) continue;
+      const Bits value = read_as<LaneOf<Bits>>(runs[i]) - Bits{};
+      TW_UNROLL
+      for (Bits& vector : repeated[i]) vector = value;
+      runs[i] = reinterpret_cast<const T*>(repeated[i]);
+    }
+    T* out = reinterpret_cast<T*>(result.data + row * result.row_stride);
+    for (int64_t at = 0; at < extent.columns; at += kVectors * kLanes) {
+      if (Streams)
+        prefetch_bytes(runs[0] + (at & masks[0]), kPrefetchDistance, kVectors * sizeof(Bits));
+      TW_UNROLL
+      for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
+        F32 sum = load(runs[0] + (at & masks[0]) + lane);
+        TW_UNROLL
+        for (int i = 1; i < Terms; ++i) sum += load(runs[i] + (at & masks[i]) + lane);
+        Streams ? stream_bits(out + at + lane, Stored<T>::encode(sum))
+                : store(out + at + lane, sum);
+      }
+    }
+  }
+}
+
 template <class T>
 void run_tile(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
+  if (chain.is_short_sum && extent.columns % (4 * kLanes) == 0) {
+    const bool streams = can_stream(stores, planes[0].data) && planes[0].row_stride % 16 == 0;
+    if (chain.size == 2)
+      return (streams ? sum_rows<T, 2, true> : sum_rows<T, 2, false>)(chain, planes, extent);
+    return (streams ? sum_rows<T, 3, true> : sum_rows<T, 3, false>)(chain, planes, extent);
+  }
   Source<T> sources[kMaxLinks];
   for (int64_t row = 0; row < extent.rows; ++row) {
     for (int i = 0; i < chain.size; ++i) {
@@ -159,6 +207,10 @@ const char* refuse_chain(const ElementwiseProblem& problem) {
 void run_chain(const ElementwiseProblem& problem, Context& context) {
   Chain chain;
   chain.parse(problem, problem.results[0]);
+  chain.is_short_sum = (chain.size == 2 || chain.size == 3) &&
+                       std::all_of(chain.links, chain.links + chain.size, [](const Link& link) {
+                         return link.op == Op::add && link.tensor >= 0;
+                       });
   const Tiling tiling(problem.shape, problem.tensors, kTileElements, 64);
   const Stores stores = stores_for(problem, tiling);
   const auto run_typed =

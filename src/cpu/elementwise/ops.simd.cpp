@@ -89,10 +89,22 @@ void run(const std::byte* const* arguments, std::byte* out, int64_t bytes) {
   const std::byte* a = arguments[0];
   const std::byte* b = arguments[std::min(1, arity_of(Which) - 1)];
   const std::byte* c = arguments[arity_of(Which) - 1];
-  for (int64_t at = 0; at < bytes; at += kVectorBytes) {
-    store_bits(out + at,
-               compute<Which>(load_bits<V>(a + at), load_bits<V>(b + at), load_bits<V>(c + at)));
+  const auto result_at = [=](int64_t at) TW_INLINE_LAMBDA {
+    return compute<Which>(load_bits<V>(a + at), load_bits<V>(b + at), load_bits<V>(c + at));
+  };
+  int64_t at = 0;
+  if constexpr (std::is_same_v<V, F32> && Which != Op::pow) {
+    // The long functions are bound by latency, unless several vectors go through them side by side.
+    constexpr int kTogether = 4;
+    for (; at + kTogether * kVectorBytes <= bytes; at += kTogether * kVectorBytes) {
+      V results[kTogether];
+      TW_UNROLL
+      for (int i = 0; i < kTogether; ++i) results[i] = result_at(at + i * kVectorBytes);
+      TW_UNROLL
+      for (int i = 0; i < kTogether; ++i) store_bits(out + at + i * kVectorBytes, results[i]);
+    }
   }
+  for (; at < bytes; at += kVectorBytes) store_bits(out + at, result_at(at));
 }
 
 template <class V, int... Number>

@@ -11,6 +11,12 @@ namespace {
 
 using Kind = Instruction::Kind;
 
+bool is_costly(const Instruction& instruction) {
+  const Op op = instruction.op;
+  const bool is_long = (op >= Op::exp && op <= Op::gelu_tanh) || op == Op::pow;
+  return instruction.kind == Kind::functor || (instruction.kind == Kind::apply && is_long);
+}
+
 // Gives each instruction a slot of scratch memory for its strip. Loads and constants keep theirs,
 // so that a value which repeats from tile to tile is fetched once. The others take turns.
 class Slots {
@@ -68,6 +74,7 @@ class Interpreter {
       if (instruction.kind == Kind::apply) {
         step.op =
             strip_op(instruction.op, steps_[instruction.arguments[instruction.arity - 1]].type);
+        if (is_large_ && is_costly(instruction)) costly_step_ = &step;
       } else if (instruction.kind == Kind::constant) {
         std::byte element[8];
         write_scalar(element, step.type, instruction.constant);
@@ -83,6 +90,7 @@ class Interpreter {
     // Ops run in whole vectors, so only then may they touch a tensor directly.
     const bool is_whole = extent.count() % kLanes == 0;
     const bool has_one_output = problem_.results.size() == 1;
+    if (costly_step_ == nullptr) prefetch_inputs(planes, {0, extent.count()});
     for (std::size_t i = 0; i < problem_.program.size(); ++i) {
       const Instruction& instruction = problem_.program[i];
       Step& step = steps_[i];
@@ -96,7 +104,7 @@ class Interpreter {
                                    instruction.kind == Kind::apply &&
                                    is_strip(planes[0], problem_.tensors[0]->dtype, step);
         step.value = stores_itself ? planes[0].data : step.slot;
-        compute(instruction, step);
+        compute(instruction, step, planes);
         if (stores_itself) return;
       }
     }
@@ -131,9 +139,6 @@ class Interpreter {
 
   void load_strip(Step& step, DType dtype, const Plane& plane, bool may_alias) {
     if (std::exchange(step.fetched_from, plane.data) == plane.data) return;
-    if (is_large_ && is_dense(plane, extent_, size_of(dtype))) {
-      prefetch_bytes(plane.data, kPrefetchDistance, extent_.count() * size_of(dtype));
-    }
     if (may_alias && is_strip(plane, dtype, step)) {
       step.value = plane.data;
       return;
@@ -152,13 +157,35 @@ class Interpreter {
                   extent_, stores_, spare_);
   }
 
-  void compute(const Instruction& instruction, const Step& step) const {
+  // For the strips that will come after these elements.
+  void prefetch_inputs(const Plane* planes, Range elements) const {
+    for (std::size_t i = problem_.results.size(); is_large_ && i < problem_.tensors.size(); ++i) {
+      const int64_t size = size_of(problem_.tensors[i]->dtype);
+      if (!is_dense(planes[i], extent_, size)) continue;
+      prefetch_bytes(planes[i].data, kPrefetchDistance + elements.begin * size,
+                     elements.size() * size);
+    }
+  }
+
+  // A burst of prefetches would stall, so a costly op runs in pieces with a few between them.
+  void apply(const Instruction& instruction, const Step& step, const Plane* planes) const {
+    const bool prefetches = &step == costly_step_;
     const int64_t count = extent_.count();
-    if (instruction.kind == Kind::apply) {
+    const int64_t size = size_of(step.type);
+    for (int64_t first = 0, end = 0; first < count; first = end) {
+      end = prefetches ? std::min(first + 128, count) : count;
+      if (prefetches) prefetch_inputs(planes, {first, end});
       const std::byte* arguments[3];
       for (int i = 0; i < instruction.arity; ++i)
-        arguments[i] = steps_[instruction.arguments[i]].value;
-      step.op(arguments, step.value, count * size_of(step.type));
+        arguments[i] = steps_[instruction.arguments[i]].value + first * size;
+      step.op(arguments, step.value + first * size, (end - first) * size);
+    }
+  }
+
+  void compute(const Instruction& instruction, const Step& step, const Plane* planes) const {
+    const int64_t count = extent_.count();
+    if (instruction.kind == Kind::apply) {
+      apply(instruction, step, planes);
     } else if (instruction.kind == Kind::cast) {
       const Step& source = steps_[instruction.arguments[0]];
       std::byte* narrow = instruction.dtype == step.type ? step.value : spare_;
@@ -178,17 +205,14 @@ class Interpreter {
   bool is_large_;
   std::byte* spare_;
   Extent extent_{};
+  const Step* costly_step_ = nullptr;
   Step steps_[kMaxInstructions];
 };
 
 double nanoseconds_per_element(std::span<const Instruction> program) {
   double total = 0;
   for (const Instruction& instruction : program) {
-    const Op op = instruction.op;
-    const bool is_costly = instruction.kind == Kind::functor ||
-                           (instruction.kind == Kind::apply &&
-                            ((op >= Op::exp && op <= Op::gelu_tanh) || op == Op::pow));
-    total += is_costly ? 0.5 : 0.05;
+    total += is_costly(instruction) ? 0.5 : 0.05;
   }
   return total;
 }

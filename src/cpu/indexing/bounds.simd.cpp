@@ -47,10 +47,7 @@ void report_first(const IndexCheck& check, const TensorView& index) {
 
 void check_indices(const IndexCheck& check, const Context& context) {
   if (element_count(check.index.sizes) == 0) return;
-  TensorView distinct = check.index;
-  for (int axis = 0; axis < distinct.rank(); ++axis) {
-    if (distinct.strides[axis] == 0) distinct.sizes[axis] = 1;
-  }
+  const TensorView distinct = without_repeats(check.index);
   const std::array<const TensorView*, 1> views{&distinct};
   const Tiling tiling(distinct.sizes, views, 8192, 0);
   std::atomic<bool> found = false;

@@ -71,7 +71,8 @@ TW_INLINE V power_of_two(V exponent) {
 // e^x = 2^exponent · (1 + excess).
 template <class V>
 TW_INLINE V split_exp(V x, V& exponent) {
-  exponent = nearest_whole(x * constant<V>(1.4426950408889634));
+  constexpr auto kShift = 3 * Format<V>::kWhole / 2;  // As in nearest_whole.
+  exponent = fma(x, constant<V>(1.4426950408889634), constant<V>(kShift)) - kShift;
   V rest = fma(exponent, constant<V>(-Format<V>::kLn2High), x);
   rest = fma(exponent, constant<V>(-Format<V>::kLn2Low), rest);
   V series;
@@ -150,7 +151,11 @@ TW_INLINE V tanh(V x) {
 
 template <class V>
 TW_INLINE V sigmoid(V x) {
-  const V decay = exp(-magnitude_of(x));
+  // The power of two is taken too large and then reduced, which reaches the subnormals.
+  V exponent;
+  const V excess = split_exp(max(constant<V>(kIsF32<V> ? -110 : -750), -magnitude_of(x)), exponent);
+  const V scale = power_of_two(exponent + 64);
+  const V decay = fma(excess, scale, scale) * constant<V>(0x1p-64);
   return (x < 0 ? decay : constant<V>(1)) / (decay + 1);
 }
 

@@ -1,0 +1,72 @@
+// Turns problems into jobs, and lists the kernels that every GPU back end has.
+#pragma once
+
+#include "gpu/queue.hpp"
+#include "ops/attention_problem.hpp"
+#include "ops/elementwise_problem.hpp"
+#include "ops/indexing_problem.hpp"
+
+namespace tilewright::gpu {
+
+void run_elementwise(const ElementwiseProblem& problem, Queue& queue);
+
+void copy_contiguous(const CopyProblem& problem, Queue& queue);
+void copy_transposed(const CopyProblem& problem, Queue& queue);
+void copy_blocks(const CopyProblem& problem, Queue& queue);
+void copy_strided(const CopyProblem& problem, Queue& queue);
+const char* refuse_contiguous(const CopyProblem& problem);
+const char* refuse_transposed(const CopyProblem& problem);
+const char* refuse_blocks(const CopyProblem& problem);
+const char* refuse_strided(const CopyProblem& problem);
+
+void run_gather(const GatherProblem& problem, Queue& queue);
+void run_scatter(const ScatterProblem& problem, Queue& queue);
+void run_nll_loss(const NllLossProblem& problem, Queue& queue);
+const char* refuse_scatter(const ScatterProblem& problem);
+
+void run_prefill(const AttentionProblem& problem, Queue& queue);
+void run_decode(const AttentionProblem& problem, Queue& queue);
+void run_merge(const MergeProblem& problem, Queue& queue);
+void run_append(const AppendProblem& problem, Queue& queue);
+const char* refuse_attention(const AttentionProblem& problem);
+const char* refuse_merge(const MergeProblem& problem);
+
+inline Device device_of(const ElementwiseProblem& problem) { return problem.tensors[0]->device; }
+inline Device device_of(const CopyProblem& problem) { return problem.destination.device; }
+inline Device device_of(const GatherProblem& problem) { return problem.access.table.device; }
+inline Device device_of(const ScatterProblem& problem) { return problem.access.table.device; }
+inline Device device_of(const NllLossProblem& problem) { return problem.scores.device; }
+inline Device device_of(const AttentionProblem& problem) { return problem.q.device; }
+inline Device device_of(const MergeProblem& problem) { return problem.out.device; }
+inline Device device_of(const AppendProblem& problem) { return problem.caches[0].device; }
+
+// A plan as an entry of a kernel table.
+template <class DeviceQueue, auto Plan, class Problem>
+void run_on(const Problem& problem, Context& context) {
+  DeviceQueue queue(device_of(problem), context);
+  Plan(problem, queue);
+}
+
+// Call it after adding the prefill kernels, which come before decode.
+template <class Q>
+void add_shared_kernels(Backend& backend, const std::string& target) {
+  backend.attention.add({"decode." + target, run_on<Q, run_decode>, refuse_attention});
+  backend.append_kv.add({"rows." + target, run_on<Q, run_append>});
+  backend.merge_attention.add({"rows." + target, run_on<Q, run_merge>, refuse_merge});
+  backend.elementwise.add({"program." + target, run_on<Q, run_elementwise>});
+  backend.copy.add({"contiguous." + target, run_on<Q, copy_contiguous>, refuse_contiguous});
+  backend.copy.add({"transpose." + target, run_on<Q, copy_transposed>, refuse_transposed});
+  backend.copy.add({"blocks." + target, run_on<Q, copy_blocks>, refuse_blocks});
+  backend.copy.add({"strided." + target, run_on<Q, copy_strided>, refuse_strided});
+  backend.gather.add({"items." + target, run_on<Q, run_gather>});
+  backend.scatter.add({"ordered." + target, run_on<Q, run_scatter>, refuse_scatter});
+  backend.nll_loss.add({"samples." + target, run_on<Q, run_nll_loss>});
+}
+
+// With fewer, a tile of the prefill kernel is mostly empty.
+inline bool has_many_queries(const AttentionProblem& problem) {
+  const int64_t sequences = problem.q_offsets ? std::max<int64_t>(problem.batch[0], 1) : 1;
+  return problem.rows * problem.group() > 4 * sequences;
+}
+
+}  // namespace tilewright::gpu

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "tilewright/context.hpp"
+#include "tilewright/tensor.hpp"
+
+namespace tilewright {
+
+// The devices of one kind, and their memory. Addresses are the device's own.
+class Runtime {
+ public:
+  virtual ~Runtime() = default;
+
+  // The model of each device.
+  virtual const std::vector<std::string>& models() = 0;
+  // Why there are none.
+  virtual std::string absence() = 0;
+
+  // Throws std::bad_alloc.
+  virtual void* allocate(int device, int64_t bytes) = 0;
+  virtual void release(int device, void* memory) noexcept = 0;
+
+  // Both come after the context's earlier work, and have finished with the host's memory on return.
+  virtual void upload(int device, const void* host, void* to, int64_t bytes, Context& context) = 0;
+  virtual void download(int device, const void* from, void* host, int64_t bytes,
+                        Context& context) = 0;
+
+  virtual void synchronize(int device, Context& context) = 0;
+};
+
+// For a GPU. Throws NotImplementedError, in the name of `op`, if there is no such device.
+Runtime& runtime_for(std::string_view op, Device device);
+
+}  // namespace tilewright

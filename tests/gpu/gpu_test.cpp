@@ -1,0 +1,124 @@
+// What every GPU back end must do. TW_DEVICE_NAME says which this is.
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+
+#include "conformance/conformance.hpp"
+#include "core/view.hpp"
+#include "tilewright/tilewright.hpp"
+
+namespace tilewright {
+namespace {
+
+Device gpu() { return parse_device(TW_DEVICE_NAME); }
+
+template <class T>
+Tensor upload(const std::vector<T>& values, const Dims& sizes) {
+  return to(view(values.data(), sizes), gpu());
+}
+
+template <class T>
+Tensor upload(std::initializer_list<T> values) {
+  return upload(std::vector(values), {std::ssize(values)});
+}
+
+std::vector<float> download(const TensorView& tensor) {
+  const Tensor host = to(tensor, Device{});
+  const auto* first = static_cast<const float*>(host.view().storage);
+  return {first, first + element_count(tensor.sizes)};
+}
+
+Tensor filled(float value, const Dims& sizes) {
+  return upload(std::vector(element_count(sizes), value), sizes);
+}
+
+class GpuConformance : public testing::TestWithParam<std::string> {};
+
+TEST_P(GpuConformance, EveryKernelMatchesTheReference) {
+  const bool is_quick = std::getenv("TILEWRIGHT_QUICK_TESTS") != nullptr;
+  const auto report = conformance::run(GetParam(), {.device = gpu(), .quick = is_quick});
+  EXPECT_FALSE(report.cases_by_kernel.empty());
+  for (const std::string& failure : report.failures) ADD_FAILURE() << failure;
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuConformance,
+                         testing::Values("attention", "serving", "elementwise", "copy", "indexing"),
+                         [](const auto& test) { return test.param; });
+
+TEST(Gpu, ABadIndexTouchesNothingAndIsReportedOnce) {
+  const Tensor x = upload({1.0F, 2.0F, 3.0F});
+  const Tensor index = upload<int64_t>({1, int64_t{1} << 40});
+  const Tensor out = filled(0, {2});
+  gather(x, 0, index, out);
+  EXPECT_THROW(synchronize(gpu()), IndexError);
+  EXPECT_EQ(download(out), (std::vector{2.0F, 0.0F}));
+  scatter(x, 0, index, 5, x, Reduce::sum);
+  EXPECT_THROW(download(x), IndexError);
+  EXPECT_EQ(download(x), (std::vector{1.0F, 7.0F, 3.0F}));
+}
+
+TEST(Gpu, BadPagesLengthsAndOffsetsAreReported) {
+  const Tensor pages = filled(1, {2, 4, 1, 8});
+  const Tensor q = filled(1, {1, 1, 1, 8});
+  const Tensor table = upload<int>({0, 9}, {1, 2});
+  attention_paged(q, pages, pages, table, upload({5}), filled(0, {1, 1, 1, 8}));
+  EXPECT_THROW(synchronize(gpu()), IndexError);
+  attention_paged(q, pages, pages, table, upload({9}), filled(0, {1, 1, 1, 8}));
+  EXPECT_THROW(synchronize(gpu()), ValueError);
+  append_kv(q, q, pages, filled(0, {2, 4, 1, 8}), table, upload({0}));
+  EXPECT_THROW(synchronize(gpu()), ValueError);
+
+  const Tensor packed = filled(1, {4, 1, 8});
+  for (const auto& offsets : {upload({0, 3, 2, 4}), upload({0, 1, 2, 3}), upload({1, 2, 3, 4}),
+                              upload({0, 1, 2, 99}), upload({0, 0, 0, 0})}) {
+    attention_varlen(packed, packed, packed, offsets, upload({0, 1, 2, 4}), filled(0, {4, 1, 8}));
+    EXPECT_THROW(synchronize(gpu()), ValueError);
+  }
+}
+
+TEST(Gpu, SumsManyDuplicates) {
+  const Tensor total = filled(0, {1});
+  scatter(total, 0, upload(std::vector(100000, 0), {100000}), 1, total, Reduce::sum);
+  EXPECT_EQ(download(total)[0], 100000);
+}
+
+TEST(Gpu, TakesIndicesThatAreOnlyElementAligned) {
+  std::vector<float> table(32);
+  std::iota(table.begin(), table.end(), 0.0F);
+  const Tensor out = filled(0, {2, 4});
+  index_select(upload(table, {8, 4}), 0, slice(upload({0, 3, 1}), 0, 1, 2), out);
+  EXPECT_EQ(download(out), (std::vector<float>{12, 13, 14, 15, 4, 5, 6, 7}));
+}
+
+TEST(Gpu, HitsNoGridLimit) {
+  std::vector<float> values(600000 * 4);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const std::vector<float> swapped = download(transpose(upload(values, {600000, 2, 2}), 1, 2));
+  for (std::size_t i = 0; i < values.size(); i += 4) std::swap(values[i + 1], values[i + 2]);
+  EXPECT_TRUE(swapped == values);
+}
+
+TEST(Gpu, RunsALongProgramWithManyLiveValues) {
+  std::vector<Expr> terms;
+  for (int i = 1; i <= 60; ++i) terms.push_back(Expr::input(0) * i);
+  Expr sum = 0;
+  Expr largest = 0;
+  for (const Expr& term : terms) sum = sum + term;
+  for (const Expr& term : terms) largest = maximum(largest, term);
+  const Tensor out = filled(0, {2});
+  Fused({sum - largest})({upload({1.0F, 2.0F}).view()}, {out});
+  EXPECT_EQ(download(out), (std::vector{1770.0F, 3540.0F}));
+}
+
+TEST(Gpu, RefusesWhatItCannotDo) {
+  const Tensor x = filled(1, {2, 2});
+  float host[4] = {};
+  EXPECT_THROW(matmul(x, x, filled(0, {2, 2})), NotImplementedError);
+  EXPECT_THROW(copy(x, view(host, {2, 2})), ValueError);
+  EXPECT_THROW(Tensor(DType::f32, {int64_t{1} << 45}, gpu()), std::bad_alloc);
+  EXPECT_THROW(Tensor(DType::f32, {1}, {gpu().kind, 99}), NotImplementedError);
+}
+
+}  // namespace
+}  // namespace tilewright

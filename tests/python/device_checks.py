@@ -1,0 +1,58 @@
+"""The Python API on a device without a framework. test_devices.py runs it for each kind."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+
+def check_views(device):
+    host = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
+    x = tw.to(host, device)
+    assert (x.shape, x.dtype, x.device) == (host.shape, "float32", device)
+    for key in [1, np.s_[..., ::-2], np.s_[None, 1:3, -1], np.s_[2:2], (0, 0, 0)]:
+        np.testing.assert_array_equal(tw.to(x[key], "cpu"), host[key])
+    np.testing.assert_array_equal(tw.to(x.permute(2, 0, -2), "cpu"), host.transpose(2, 0, 1))
+    for bad, error in [(4, IndexError), ((0, 0, 0, 0), IndexError), ([0], TypeError)]:
+        with pytest.raises(error):
+            x[bad]
+    with pytest.raises(ValueError, match="each of the 3 axes once"):
+        x.permute(0, 0, 1)
+
+
+def check_ops(device):
+    rng = np.random.default_rng(0)
+    host = rng.standard_normal((2, 40, 32)).astype(np.float16), np.array([3, 1]), np.array([9])
+
+    def compute(x, index, lengths):
+        blocks = tw.cast(x, "q8_0")
+        tw.scale(x[0], 2, out=x[1])
+        return [
+            tw.attention(x, x, x, causal=True, kv_lengths=lengths),
+            tw.attention(x[:, :1], blocks, blocks),
+            tw.fuse(lambda a, b: a * tw.sigmoid(b) + 1)(x, x[0, 0]),
+            tw.index_add(x, 1, index, x[:, :2]),
+        ]
+
+    results = compute(*(tw.to(x, device) for x in host))
+    for result, expected in zip(results, compute(*host), strict=True):
+        assert result.device == device
+        np.testing.assert_allclose(tw.to(result, "cpu"), expected, atol=4e-3, rtol=4e-3)
+
+
+def check_errors(device):
+    x = tw.to(np.ones(3, "f"), device)
+    with pytest.raises(IndexError, match=r"index 7 .*out of range for size 3"):
+        tw.to(tw.gather(x, 0, tw.to(np.array([7]), device)), "cpu")
+    tw.synchronize(device)
+    with pytest.raises(MemoryError):
+        tw.empty(2**45, "float32", device)
+    if device != "cpu":
+        with pytest.raises(ValueError, match=f"must be on {device}, got cpu"):
+            tw.add(x, np.ones(3, "f"))
+
+
+def check_all(device):
+    for check in (check_views, check_ops, check_errors):
+        check(device)
+    print("passed")
