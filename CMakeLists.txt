@@ -30,6 +30,7 @@ target_include_directories(tilewright PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 set_property(SOURCE src/ops/system.cpp PROPERTY COMPILE_DEFINITIONS TW_VERSION="${PROJECT_VERSION}")
 include(cmake/Cuda.cmake)
+include(cmake/Vulkan.cmake)
 
 if(TILEWRIGHT_TESTS OR TILEWRIGHT_PYTHON)
   file(GLOB check_sources CONFIGURE_DEPENDS src/reference/*.cpp src/conformance/*.cpp)

@@ -7,6 +7,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 export PATH := $(BIN):$(PATH)
+# A recent glslc, lavapipe and validation layer, which `make test` installs there if it can.
+export VULKAN_SDK ?= $(CURDIR)/.venv/vulkan
 # Lets the builds in different folders share compiled objects.
 export CCACHE_BASEDIR := /
 export CCACHE_NOHASHDIR := 1
@@ -21,7 +23,6 @@ run: install
 	tilewright bench --quick
 
 test: .venv/dev-tools install
-	scripts/need-packages libgtest-dev libboost-context-dev git
 	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 	cmake --build --preset test
 	ctest --preset test --parallel 2
@@ -58,5 +59,8 @@ install: .venv/run-tools
 
 .venv/dev-tools: .venv/run-tools
 	$(PIP) --group dev
+	scripts/need-packages libgtest-dev libboost-context-dev git glslc libvulkan-dev mesa-vulkan-drivers
+	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.venv/vulkan \
+	  --channel conda-forge 'mesa-lavapipe>=26' shaderc libvulkan-headers libvulkan-loader vulkan-validation-layers; fi
 	if command -v nvcc >/dev/null; then $(PIP) --no-deps --group cuda-checks; fi
 	touch $@

@@ -17,7 +17,7 @@ apply_gate = tw.fuse(lambda attended, gate: attended * tw.sigmoid(gate))
 def project(msa: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """q, k, v and the gate, each a view [batch, sequences, heads, residues, d]."""
     together: torch.Tensor = tw.linear(msa, weights)
-    return together.unflatten(-1, (4, HEADS, HEAD_SIZE)).transpose(2, 4).unbind(3)
+    return tuple(together.unflatten(-1, (4, HEADS, HEAD_SIZE)).transpose(2, 4).unbind(3))
 
 
 def main() -> None:

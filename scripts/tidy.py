@@ -11,11 +11,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # The kernels are the same text for every target, so only this file is checked for all of them.
 FOR_EVERY_TARGET = "probes.simd.cpp"
+GCC_ONLY = " -fschedule-insns -fsched-pressure"
 
 
 def tidy(command: dict[str, str]) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "compile_commands.json").write_text(json.dumps([command]))
+        Path(folder, "compile_commands.json").write_text(
+            json.dumps([command]).replace(GCC_ONLY, "")
+        )
         arguments = ["-p", folder, "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
         done = subprocess.run(
             ["clang-tidy", *arguments, command["file"]], capture_output=True, text=True, check=False
@@ -27,7 +30,9 @@ def main(build: Path) -> int:
     chosen: dict[str, dict[str, str]] = {}
     for command in json.loads((build / "compile_commands.json").read_text()):
         source = Path(command["file"]).resolve()
-        if source.is_relative_to(ROOT) and "site-packages" not in source.parts:
+        # CUDA sources are checked as the emulator compiles them.
+        is_ours = source.is_relative_to(ROOT) and "site-packages" not in source.parts
+        if is_ours and "nvcc" not in command["command"]:
             chosen[command["command" if source.name == FOR_EVERY_TARGET else "file"]] = command
     commands = list(chosen.values()) + [
         {

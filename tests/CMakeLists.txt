@@ -17,3 +17,6 @@ if(NOT TILEWRIGHT_SANITIZE)
 endif()
 
 add_subdirectory(cuda)
+if(TILEWRIGHT_HAS_VULKAN)
+  add_subdirectory(vulkan)
+endif()

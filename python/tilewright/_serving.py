@@ -103,7 +103,7 @@ def append_kv(
     """Writes k and v into a paged cache, converted to its dtype, as each sequence's last keys.
 
     k and v are [sequences, kv_heads, rows, d], or [tokens, kv_heads, d] with `q_offsets`. The other
-    arguments are those of the `attention_paged` call that follows: `kv_lengths` counts the new keys.
+    arguments are those of the next `attention_paged` call: `kv_lengths` counts the new keys.
     """
     native(k).append_kv(
         k, v, k_pages, v_pages, as_tensor(page_table), as_tensor(kv_lengths), as_tensor(q_offsets)

@@ -33,10 +33,27 @@ Tolerance tolerance_of(Op op, DType dtype) {
           ulps > 0 ? 2 * rounding_error(dtype) : 0};
 }
 
+// Vulkan devices may take subnormals as zero in arithmetic, so there the cases have none as inputs.
+// Returns the size below which results may be zero.
+double avoid_subnormals(Harness& harness, const std::vector<GuardedTensor>& inputs) {
+  const DType dtype = inputs.back().view().dtype;
+  if (harness.device().kind != Device::Kind::vulkan || !is_floating(dtype)) return 0;
+  const double smallest = dtype == DType::f64 ? 0x1p-1022 : 0x1p-126;
+  for (const GuardedTensor& input : inputs) {
+    input.fill([&](const Dims& at) {
+      const auto value = reference::get<Number>(input, at);
+      return std::abs(value) < smallest ? 0 * value : value;
+    });
+  }
+  return smallest;
+}
+
 void check_op(Harness& harness, Op op, const std::vector<GuardedTensor>& inputs,
               const Dims& sizes) {
   const DType dtype = inputs.back().view().dtype;
   const DType result = is_comparison(op) ? DType::boolean : dtype;
+  Tolerance tolerance = tolerance_of(op, result);
+  tolerance.absolute = std::max(tolerance.absolute, avoid_subnormals(harness, inputs));
   const std::vector<TensorView> views(inputs.begin(), inputs.end());
   const GuardedTensor expected = harness.tensor(result, sizes, Layout::contiguous);
   reference::map(
@@ -46,8 +63,7 @@ void check_op(Harness& harness, Op op, const std::vector<GuardedTensor>& inputs,
       views[0].sizes == sizes && views[0].dtype == result && harness.random().chance(0.2);
   const GuardedTensor out = in_place ? inputs[0] : harness.tensor(result, sizes);
   const std::vector<Operand> operands(views.begin(), views.end());
-  harness.check("elementwise", concat(name_of(op), describe(views)),
-                {{out, expected, tolerance_of(op, result)}},
+  harness.check("elementwise", concat(name_of(op), describe(views)), {{out, expected, tolerance}},
                 [&](Context& context) { apply(op, operands, out, context); });
 }
 
@@ -60,6 +76,9 @@ void check_every_op(Harness& harness) {
           op == Op::neg || op == Op::abs || op == Op::sub || op == Op::relu || op == Op::pow;
       if ((needs_floats(op) && !is_floating(dtype)) || (dtype == DType::boolean && is_signed_op))
         continue;
+      const bool is_vulkan = harness.device().kind == Device::Kind::vulkan;
+      if (is_vulkan && dtype == DType::f64 && (op == Op::pow || op == Op::gelu))
+        continue;  // Refused.
       for (int round = 0; round < harness.cases(5); ++round) {
         // The first round is long enough to test the error bounds.
         const Dims sizes =

@@ -30,6 +30,7 @@ class Queue final : public gpu::Queue {
   void* constants(const void* data, int64_t bytes) override;
   gpu::Address fault() override { return reinterpret_cast<gpu::Address>(card_.fault); }
   int64_t blocks_to_fill() override { return 2 * int64_t{card_.multiprocessors}; }
+  int most_lanes() override { return 16; }
   int tile_of(gpu::AttentionKernel kernel, const gpu::AttentionJob& job) override;
 
   void launch(const gpu::ElementwiseJob& job) override;

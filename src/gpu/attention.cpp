@@ -180,10 +180,11 @@ void run_merge(const MergeProblem& problem, Queue& queue) {
 
   const auto copy_part = [&](const TensorView& part, Address states, int64_t number) {
     const TensorView source = transpose(with_heads(part), rank - 3, rank - 2);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    void* storage = reinterpret_cast<void*>(states);  // NOLINT(performance-no-int-to-ptr)
+    const Dims& sizes = source.sizes;
     copy_within(queue, source,
-                {reinterpret_cast<void*>(states), number * element_count(source.sizes), DType::f32,
-                 queue.device, source.sizes, contiguous_strides(source.sizes)});
+                {storage, number * element_count(sizes), DType::f32, queue.device, sizes,
+                 contiguous_strides(sizes)});
   };
   for (int64_t part = 0; part < parts; ++part) {
     copy_part(problem.outs[part], job.state_values, part);

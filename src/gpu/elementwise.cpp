@@ -97,7 +97,12 @@ void run_elementwise(const ElementwiseProblem& problem, Queue& queue) {
   const bool has_bytes = std::ranges::any_of(
       problem.tensors, [](const TensorView* view) { return size_of(view->dtype) == 1; });
   job.word_size = has_wide_values ? 8 : 4;
-  job.lanes = has_wide_values ? 4 : has_bytes ? 16 : 8;
+  job.lanes = std::min(has_wide_values ? 4 : has_bytes ? 16 : 8, queue.most_lanes());
+  for (const Step& step : steps) {
+    if (step.kind != Step::Kind::apply || step.op == Op::where) continue;
+    if (step.from == DType::f64) job.has_float64 = 1;
+    if (step.op == Op::pow && is_floating(step.from)) job.has_float_power = 1;
+  }
 
   const Loops loops(problem.shape, problem.tensors);
   job.walk = loops.walk(job.lanes);

@@ -41,7 +41,7 @@ struct Strided {
 
 // Where a kernel reports bad data. The host can read it at any time.
 struct Fault {
-  enum class Kind : int32_t { none, index, page, length, offsets };
+  enum class Kind : int32_t { none, index, page, length, offsets, cut_short };
   int64_t value;
   int64_t bound;
   Kind kind;
@@ -73,7 +73,8 @@ struct ElementwiseJob {
   int32_t word_size;  // 8 if any value needs that, else 4.
   int32_t slots;
   int32_t step_count;
-  Address long_program;  // Replaces `steps` unless it is zero.
+  int32_t has_float64, has_float_power;  // Among its arithmetic.
+  Address long_program;                  // Replaces `steps` unless it is zero.
   Step steps[kOwnSteps];
   Strided tensors[kMaxFusedTensors];
 };

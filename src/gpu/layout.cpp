@@ -104,6 +104,11 @@ void raise_fault(volatile Fault& fault) {
   if (kind == Fault::Kind::page) {
     fail<IndexError>(kOp, "page_table must be 0 to ", bound - 1, ", got ", value);
   }
+  if (kind == Fault::Kind::cut_short) {
+    fail<NotImplementedError>(
+        kOp,
+        "the driver ended a long loop early, so results are wrong; lavapipe needs a newer Mesa");
+  }
   if (kind == Fault::Kind::length) {
     fail<ValueError>(kOp, "a sequence's length must count any new keys and be at most ", bound,
                      ", got ", value);

@@ -49,11 +49,12 @@ void run_on(const Problem& problem, Context& context) {
 
 // Call it after adding the prefill kernels, which come before decode.
 template <class Q>
-void add_shared_kernels(Backend& backend, const std::string& target) {
+void add_shared_kernels(Backend& backend, const std::string& target,
+                        const char* (*refuse_program)(const ElementwiseProblem&) = nullptr) {
   backend.attention.add({"decode." + target, run_on<Q, run_decode>, refuse_attention});
   backend.append_kv.add({"rows." + target, run_on<Q, run_append>});
   backend.merge_attention.add({"rows." + target, run_on<Q, run_merge>, refuse_merge});
-  backend.elementwise.add({"program." + target, run_on<Q, run_elementwise>});
+  backend.elementwise.add({"program." + target, run_on<Q, run_elementwise>, refuse_program});
   backend.copy.add({"contiguous." + target, run_on<Q, copy_contiguous>, refuse_contiguous});
   backend.copy.add({"transpose." + target, run_on<Q, copy_transposed>, refuse_transposed});
   backend.copy.add({"blocks." + target, run_on<Q, copy_blocks>, refuse_blocks});

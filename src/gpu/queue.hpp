@@ -28,6 +28,8 @@ class Queue {
   virtual Address fault() = 0;
   // How many blocks keep the device busy.
   virtual int64_t blocks_to_fill() = 0;
+  // The most neighbours that a thread of an elementwise job takes: 4, 8 or 16.
+  virtual int most_lanes() = 0;
   // The queries in a block, for a job that lacks only its tiles and splits.
   virtual int tile_of(AttentionKernel kernel, const AttentionJob& job) = 0;
 

@@ -29,6 +29,9 @@ class Runtime {
                         Context& context) = 0;
 
   virtual void synchronize(int device, Context& context) = 0;
+
+  // For benchmarks: the time spent on all work so far, by the device's own clock, or else 0.
+  virtual double busy_seconds(int /*device*/) { return 0; }
 };
 
 // For a GPU. Throws NotImplementedError, in the name of `op`, if there is no such device.

@@ -16,10 +16,9 @@ int place_in_b(int lane, int value) { return Mma::BLayout{}(lane, value); }
 int place_in_c(int lane, int value) { return Mma::CLayout{}(lane, value); }
 
 // These layouts count bits.
-int place_of_source(bool transposed, int lane, int value) {
-  return (transposed ? Transposed::SrcLayout{}(lane, 16 * value)
-                     : Straight::SrcLayout{}(lane, 16 * value)) /
-         16;
+int place_of_source(int lane, int value) {
+  static_assert(std::is_same_v<Straight::SrcLayout, Transposed::SrcLayout>);
+  return Straight::SrcLayout{}(lane, 16 * value) / 16;
 }
 
 int place_of_result(bool transposed, int lane, int value) {

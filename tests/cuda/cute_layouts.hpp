@@ -9,7 +9,7 @@ int place_in_b(int lane, int value);
 int place_in_c(int lane, int value);
 
 // The same for the 16-bit values of ldmatrix.x4: the eight at a lane's address, and those it gets.
-int place_of_source(bool transposed, int lane, int value);
+int place_of_source(int lane, int value);
 int place_of_result(bool transposed, int lane, int value);
 
 }  // namespace cute_says

@@ -13,7 +13,7 @@ void check_matrix_loads() {
   const std::string fault = emulator::run_grid(1, 32, 0, [] {
     const auto lane = static_cast<int>(threadIdx.x);
     std::uint16_t row[8];
-    for (int i = 0; i < 8; ++i) row[i] = place_of_source(Transposed, lane, i);
+    for (int i = 0; i < 8; ++i) row[i] = place_of_source(lane, i);
     uint32_t loaded[4];
     load_matrices<Transposed>(loaded, row);
     for (int i = 0; i < 8; ++i)

@@ -20,7 +20,7 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nv
 
 @pytest.fixture(scope="module")
 def kernels():
-    """The machine code of each kernel, for sm_90, without the functions that it calls."""
+    """The machine code of each kernel, for sm_90."""
     listing = subprocess.run(
         [TOOLS / "cuobjdump", "-sass", "-arch", "sm_90", _native.__file__],
         env={"PATH": str(TOOLS)},
@@ -29,7 +29,7 @@ def kernels():
         check=True,
     ).stdout
     parts = re.split(r"Function : (\S+)", listing)
-    return {name: code for name, code in zip(parts[1::2], parts[2::2], strict=True)}
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
 def named(kernels, name):

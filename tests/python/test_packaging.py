@@ -36,7 +36,11 @@ def test_install(route, source, tmp_path):
         if found := shutil.which(tool):
             (scripts / tool).symlink_to(found)
     # A build folder at the usual depth lets ccache reuse the objects of the main build.
-    environment = os.environ | {"PATH": str(scripts), "SKBUILD_BUILD_DIR": f"build/{route}"}
+    environment = os.environ | {
+        "PATH": str(scripts),
+        "SKBUILD_BUILD_DIR": f"build/{route}",
+        "VULKAN_SDK": "",
+    }
 
     def run(program, *arguments):
         done = subprocess.run(

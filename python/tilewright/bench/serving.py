@@ -86,11 +86,11 @@ def _packed(causal: bool, dtype: str) -> Workload:
     def pytorch() -> Contender:
         from torch.nn.functional import scaled_dot_product_attention as attend
 
-        operands = [tensor(array).transpose(1, 2) for array in padded]
+        a, b, c = (tensor(array).transpose(1, 2) for array in padded)
         # Under a causal mask, padding on the right needs no mask of its own.
         mask = None if causal else tensor(real[:, None, None])
         return Contender(
-            partial(attend, *operands, attn_mask=mask, is_causal=causal),
+            partial(attend, a, b, c, attn_mask=mask, is_causal=causal),
             lambda out: out.transpose(1, 2)[tensor(real)],
         )
 

@@ -141,7 +141,7 @@ def enabled(
 
 
 def report(*, reset: bool = False) -> Report:
-    """For each op that was called: `.ran`, `.fell_back` and `.reasons`. `reset` zeroes the counts."""
+    """For each op that was called: `.ran`, `.fell_back` and `.reasons`. `reset` zeroes them."""
     result = Report()
     for op, calls in sorted(_calls.items()):
         if calls.ran or calls.reasons:

@@ -21,6 +21,7 @@ Override = Callable[..., Any]
 
 is_forced = False
 _kernels = _native.below_autograd
+_share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _SLOWER = "no faster"
 _NO_OPTIONS = (None,) * 10
 
@@ -94,7 +95,7 @@ def _product_refusal(a: Tensor, b: Tensor, out: Tensor | None) -> str | None:
         # A small product is done before PyTorch's kernel could be called.
         if min(rows, columns) > _hardware.FEW_ROWS and rows * depth * columns > 1 << 16:
             return _SLOWER
-    if out is not None and (torch._C._is_alias_of(out, a) or torch._C._is_alias_of(out, b)):
+    if out is not None and (_share_storage(out, a) or _share_storage(out, b)):
         return "overlap"
     return None
 
@@ -136,7 +137,7 @@ def _updating(name: str, update: Override, suffix: str = "") -> dict[str, Overri
         return update(_fresh(x), x, *args, **kwargs)
 
     def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(arg, Tensor) and torch._C._is_alias_of(x, arg) for arg in args):
+        if any(isinstance(arg, Tensor) and _share_storage(x, arg) for arg in args):
             return "overlap"
         return update(x, x, *args, **kwargs)
 

@@ -62,7 +62,7 @@ def ring_gather(shard: Tensor, dim: int = -2, group: Group = None) -> Tensor:
     """The inverse of `ring_shard`. Every rank calls it and gets the whole."""
     length = _agree_on_length("ring_gather", [shard], dim, group)
     ranks = dist.get_world_size(group)
-    parts = {}
+    parts: dict[int, Tensor] = {}
     for rank in range(ranks):
         part = _buffer_like(shard, _shard_length(length, rank, ranks), dim)
         if rank == dist.get_rank(group):

@@ -52,7 +52,7 @@ Schedule make_schedule(const AttentionBackwardProblem& problem) {
   Schedule schedule{sizes, sizes};
   for (int axis = 0; axis < sizes.size(); ++axis) {
     const auto is_shared = [&](const std::optional<TensorView>& gradient, bool is_packed = false) {
-      return gradient && gradient->strides[axis] == 0 && !(is_packed && axis == 0);
+      return gradient && gradient->strides[axis] == 0 && (!is_packed || axis > 0);
     };
     const bool is_packed = forward.kv_offsets.has_value();
     const bool may_share_pages = forward.page_table && axis == 0 && (gradients.k || gradients.v);

@@ -38,8 +38,8 @@ class Machine {
     const int64_t left = job.columns - item[0] * Lanes;
     const int count = left < Lanes ? static_cast<int>(left) : Lanes;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    const Step* steps =
-        job.long_program != 0 ? reinterpret_cast<const Step*>(job.long_program) : job.steps;
+    const auto* uploaded = reinterpret_cast<const Step*>(job.long_program);
+    const Step* steps = uploaded != nullptr ? uploaded : job.steps;
     Vector value{};
     for (int number = 0; number < job.step_count; ++number) {
       const Step step = steps[number];

@@ -14,7 +14,7 @@
 
 #include "scheduler.hpp"
 
-// NOLINTBEGIN(bugprone-reserved-identifier, performance-enum-size): these are CUDA's names.
+// NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's names.
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -95,7 +95,6 @@ enum : unsigned {
   cudaMemcpyDefault,
   cudaFuncAttributeMaxDynamicSharedMemorySize
 };
-// NOLINTEND(performance-enum-size)
 
 using cudaStream_t = struct Stream*;
 using cudaMemPool_t = struct Pool*;
@@ -126,7 +125,7 @@ struct Log {
   int scratch_in_use = 0;
   std::map<const void*, std::size_t> shared_limits;
 };
-inline Log& log = *new Log;
+inline Log log;  // NOLINT(bugprone-throwing-static-initialization)
 
 inline cudaError_t allocate(void** memory, std::size_t bytes) {
   constexpr std::size_t kMemory = std::size_t{8} << 30;

@@ -1,0 +1,29 @@
+add_executable(tilewright_vulkan_tests vulkan_test.cpp ../gpu/gpu_test.cpp)
+tilewright_configure(tilewright_vulkan_tests)
+target_compile_options(tilewright_vulkan_tests PRIVATE -O0)
+target_compile_definitions(tilewright_vulkan_tests PRIVATE TW_DEVICE_NAME="vulkan")
+target_link_libraries(tilewright_vulkan_tests PRIVATE tilewright_conformance GTest::gtest_main)
+
+# add_vulkan_test(name filter VARIABLE=value...). Any word from the validation layer fails it.
+function(add_vulkan_test name filter)
+  add_test(NAME Vulkan.${name} COMMAND tilewright_vulkan_tests --gtest_filter=${filter} --gtest_brief=1)
+  set_tests_properties(Vulkan.${name} PROPERTIES COST 100 FAIL_REGULAR_EXPRESSION "Validation (Error|Warning)|VUID-"
+    ENVIRONMENT "TILEWRIGHT_QUICK_TESTS=1;XDG_CACHE_HOME=${CMAKE_CURRENT_BINARY_DIR}/cache;${ARGN}")
+endfunction()
+
+set(sdk $ENV{VULKAN_SDK})
+set(lavapipe share/vulkan/icd.d/lvp_icd.${CMAKE_SYSTEM_PROCESSOR}.json)
+if(sdk AND EXISTS ${sdk}/${lavapipe})
+  set(validated VK_ICD_FILENAMES=${sdk}/${lavapipe} LD_LIBRARY_PATH=${sdk}/lib
+    VK_LAYER_PATH=${sdk}/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
+    VK_KHRONOS_VALIDATION_VALIDATE_SYNC=true)
+  # Only attention depends on the subgroup size, and only a size of 8 has cooperative matrices.
+  set(attention "*/attention:*/serving:Validated.*")
+  add_vulkan_test(Subgroups4 ${attention} ${validated} LP_NATIVE_VECTOR_WIDTH=128 TILEWRIGHT_VULKAN_STAGING=1)
+  add_vulkan_test(Subgroups8 "-AnyDriver.*" ${validated} LP_NATIVE_VECTOR_WIDTH=256)
+  add_vulkan_test(Subgroups16 ${attention} ${validated} LP_NATIVE_VECTOR_WIDTH=512)
+else()
+  message(STATUS "With no lavapipe under VULKAN_SDK, the Vulkan tests use the system's driver, "
+    "and leave out the conformance suite, the validation layer and cooperative matrices")
+endif()
+add_vulkan_test(SystemDriver "AnyDriver.*:Gpu.*-Gpu.SumsManyDuplicates")
