@@ -59,6 +59,7 @@ TensorView Call::view_of(std::string_view name, nb::handle object, bool is_outpu
                                    : dlpack::view({op_, name}, object, owner);
   if (owner.is_valid()) owners_.push_back(std::move(owner));
   if (is_torch && view.device != Device{}) stream_ = torch::current_stream(view.device);
+  if (!is_torch && view.device != Device{}) foreign_device_ = view.device;
   return view;
 }
 
@@ -151,12 +152,23 @@ Result Call::output_like(nb::handle out, const TensorView& source, DType dtype) 
   return output(out, source.sizes, dtype, &strides);
 }
 
+// A DLPack producer orders its work only with the default stream, and may reuse the memory as soon
+// as the call returns.
+void Call::wait_for_foreign_tensors(Context& own, void* stream) const {
+  own.set_stream(stream);
+  synchronize(foreign_device_, own);
+}
+
 nb::object Call::finish(const Result& result) const {
   if (result.is_fresh && importer_.is_valid()) {
     const bool is_ready = is_quantized(result.view.dtype) || device_ != Device{};
     return importer_(is_ready ? result.object : dlpack::export_view(result.view, result.object));
   }
-  if (!result.is_fresh && torch::is_tensor(result.object)) torch::mark_written(result.object);
+  if (!result.is_fresh) {
+    const bool has_blocks = is_quantized(result.view.dtype);
+    const nb::object written = has_blocks ? quantized::bytes_of(result.object) : result.object;
+    if (torch::is_tensor(written)) torch::mark_written(written);
+  }
   return result.object;
 }
 

@@ -53,8 +53,10 @@ class Call {
   void run(const Op& op) const {
     const nb::gil_scoped_release release;
     Context& own = context();
+    wait_for_foreign_tensors(own, nullptr);
     own.set_stream(stream_);
     op(own);
+    wait_for_foreign_tensors(own, stream_);
   }
 
   // The object to return, once the op has run.
@@ -67,10 +69,12 @@ class Call {
 
  private:
   TensorView view_of(std::string_view name, nb::handle object, bool is_output);
+  void wait_for_foreign_tensors(Context& own, void* stream) const;
 
   std::string_view op_;
   nb::handle first_;
   Device device_;           // The first input's.
+  Device foreign_device_;   // Of a GPU tensor that is neither PyTorch's nor ours.
   void* stream_ = nullptr;  // PyTorch's, if a CUDA tensor is.
   nb::object importer_;     // Set where fresh results must be handed to a third library.
   std::vector<nb::object> owners_;

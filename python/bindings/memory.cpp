@@ -90,9 +90,21 @@ nb::object call_empty(const std::vector<int64_t>& shape, int dtype, std::string_
                         contiguous_strides(sizes)});
 }
 
+void call_synchronize(std::string_view name) {
+  const Device device = parse_device(name);
+  torch::look_for_module();
+  void* stream = torch::current_stream(device);
+  const nb::gil_scoped_release release;
+  for (void* each : {stream, static_cast<void*>(nullptr)}) {
+    context().set_stream(each);
+    synchronize(device, context());
+  }
+}
+
 nb::object call_to(nb::handle x, std::string_view name) {
   Call call("to");
   const TensorView source = call.input("x", x);
+  call_synchronize(name_of(source.device));
   const Device device = parse_device(name);
   if (device == Device{}) {
     // A call with no input gives a NumPy array.
@@ -103,18 +115,8 @@ nb::object call_to(nb::handle x, std::string_view name) {
   }
   std::optional<Tensor> moved;
   call.run([&](Context& on) { moved = to(source, device, on); });
+  if (device == source.device) call_synchronize(name);
   return nb::cast(Owned{*moved, *moved});
-}
-
-void call_synchronize(std::string_view name) {
-  const Device device = parse_device(name);
-  torch::look_for_module();
-  void* stream = torch::current_stream(device);
-  const nb::gil_scoped_release release;
-  for (void* each : {stream, static_cast<void*>(nullptr)}) {
-    context().set_stream(each);
-    synchronize(device, context());
-  }
 }
 
 nb::object export_capsule(nb::handle self, const nb::kwargs& options) {

@@ -14,7 +14,7 @@ TensorView view(Name name, nb::handle object, TensorView bytes) {
   const int64_t block = size_of(dtype);
   const int last = bytes.rank() - 1;
   if (bytes.dtype != DType::u8) name.fail<TypeError>(" must hold uint8, got ", bytes.dtype);
-  bool is_whole = last >= 0 && bytes.sizes[last] % block == 0 &&
+  bool is_whole = last >= 0 && bytes.offset % block == 0 && bytes.sizes[last] % block == 0 &&
                   (bytes.strides[last] == 1 || bytes.sizes[last] == 0);
   for (int axis = 0; axis < last; ++axis) {
     is_whole &= bytes.sizes[axis] <= 1 || bytes.strides[axis] % block == 0;
@@ -26,6 +26,7 @@ TensorView view(Name name, nb::handle object, TensorView bytes) {
   }
   for (int axis = 0; axis < last; ++axis) bytes.strides[axis] /= block;
   bytes.sizes[last] /= block;
+  bytes.offset /= block;
   bytes.dtype = dtype;
   return bytes;
 }

@@ -7,6 +7,7 @@
 #include "core/view.hpp"
 #include "cpu/target.hpp"
 #include "cpu/threads/parallel.hpp"
+#include "ops/runtime.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -57,6 +58,10 @@ void probe_memory(nb::handle source, nb::handle destination) {
 void bind_tools(nb::module_& module) {
   module.def("check_families", conformance::families);
   module.def("check", check);
+  module.def("busy_seconds", [](std::string_view name) {
+    const Device device = parse_device(name);
+    return device == Device{} ? 0 : runtime_for("bench", device).busy_seconds(device.index);
+  });
   module.def("probe_multiply_add", probe_multiply_add);
   module.def("probe_memory", probe_memory, nb::arg(), nb::arg().none());
 }

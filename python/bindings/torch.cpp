@@ -52,6 +52,7 @@ struct Module {
         to_dlpack(torch.attr("utils").attr("dlpack").attr("to_dlpack")),
         from_dlpack(torch.attr("from_dlpack")),
         cpu(torch.attr("device")("cpu")) {
+    forward_ad = torch.attr("autograd").attr("forward_ad");
     for (const DType dtype : kDTypes)
       dtypes[static_cast<int>(dtype)] = torch.attr(to_text(dtype).c_str());
     const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
@@ -64,6 +65,8 @@ struct Module {
 
   nb::object tensor_type, empty_strided, is_grad_enabled, increment_version, to_dlpack, from_dlpack,
       cpu;
+  nb::object forward_ad;
+  nb::object current_level = nb::steal(PyUnicode_InternFromString("_current_level"));
   std::array<nb::object, kDTypes.size()> dtypes;
   decltype(dlpack::ExchangeTable::describe) describe = nullptr;
   nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
@@ -111,6 +114,11 @@ TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner)
       module->is_grad_enabled().is(Py_True)) {
     name.fail<GradientError>(
         " requires grad, and this op has no gradient: detach it, or use torch.no_grad()");
+  }
+  if (!BelowAutograd::is_active &&
+      nb::cast<int>(module->forward_ad.attr(module->current_level)) >= 0 &&
+      !module->forward_ad.attr("unpack_dual")(tensor).attr("tangent").is_none()) {
+    name.fail<NotImplementedError>(" has a forward-mode tangent, which no op carries");
   }
   if (tensor.attr(module->is_neg)().is(Py_True)) {
     if (is_output) name.fail<ValueError>(" must not be a lazily negated view");

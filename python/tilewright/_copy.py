@@ -38,5 +38,6 @@ def scale(
 ) -> Any:
     """x * factor + bias. `out` may have any dtype; the result is converted as by `copy`."""
     if isinstance(x, _native.Expr):
-        return add(mul(x, factor), bias, out=out) if bias else mul(x, factor, out=out)
+        has_bias = isinstance(bias, _native.Expr) or bias != 0
+        return add(mul(x, factor), bias, out=out) if has_bias else mul(x, factor, out=out)
     return native(x).scale(x, factor, bias, out)

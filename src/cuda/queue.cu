@@ -34,7 +34,12 @@ Queue::Queue(Device on, Context& in)
       current_(on.index),
       card_(card(on.index)),
       stream_(static_cast<cudaStream_t>(in.stream())) {
-  if (is_outermost()) gpu::raise_fault(*card_.fault);
+  if (!is_outermost() || card_.fault->kind == gpu::Fault::Kind::none) return;
+  // Work that is still running could report the same fault again.
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream_, &capture));
+  if (capture == cudaStreamCaptureStatusNone) check(cudaStreamSynchronize(stream_));
+  gpu::raise_fault(*card_.fault);
 }
 
 Queue::~Queue() {

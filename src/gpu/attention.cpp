@@ -44,6 +44,10 @@ Operand index_operand(std::optional<TensorView> view, bool has_columns = false) 
 }
 
 AttentionJob job_for(const Batching& batching, Queue& queue) {
+  if (batching.q_offsets && batching.batch[0] == 0) {
+    fail<ValueError>("attention", "q_offsets must run from 0 to ", batching.rows,
+                     ", got no sequence");
+  }
   AttentionJob job{};
   job.q_offsets = index_operand(batching.q_offsets);
   job.kv_offsets = index_operand(batching.kv_offsets);
@@ -196,7 +200,8 @@ void run_merge(const MergeProblem& problem, Queue& queue) {
 void run_append(const AppendProblem& problem, Queue& queue) {
   for (int which = 0; which < 2; ++which) {
     const TensorView& source = problem.sources[which];
-    if (element_count(source.sizes) == 0) continue;
+    const bool lacks_sequences = problem.q_offsets && problem.rows > 0 && problem.batch[0] == 0;
+    if (element_count(source.sizes) == 0 && !lacks_sequences) continue;
     if (!fits_32_bits(problem, source.sizes[1])) fail<NotImplementedError>("append_kv", kTooLong);
     AttentionJob job = job_for(problem, queue);
     job.q = operand_of(source);

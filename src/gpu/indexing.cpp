@@ -53,7 +53,7 @@ void scatter_updates(const ScatterProblem& problem, const TensorView& table, Que
     if (pass == ScatterJob::Pass::sort && problem.reduce == Reduce::none) continue;
     Loops loops(is_last ? index.sizes : distinct, views);
     const bool moves_rows = is_last && problem.reduce == Reduce::none;
-    job.size = moves_rows ? loops.widen_items(0, 1) : size_of(table.dtype);
+    job.size = moves_rows ? loops.widen_items(0, 1, job.table_stride) : size_of(table.dtype);
     job.walk = loops.walk();
     const std::array operands{&job.values, &job.table, &job.index,
                               &job.heads,  &job.links, &job.position};
@@ -110,7 +110,7 @@ void run_gather(const GatherProblem& problem, Queue& queue) {
     const TensorView table = first_entry(access.table, access.dim);
     const std::array views{&values, &table, &access.index};
     Loops loops(values.sizes, views);
-    const int64_t size = loops.widen_items(0, 1);
+    const int64_t size = loops.widen_items(0, 1, byte_stride(access.table, access.dim));
     queue.launch(GatherJob{loops.walk(), loops.operand(0), loops.operand(1), loops.operand(2),
                            problem.check.bound, byte_stride(access.table, access.dim),
                            queue.fault(), size});

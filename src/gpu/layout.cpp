@@ -58,9 +58,10 @@ Strided Loops::operand(int which, int64_t lanes) const {
   return result;
 }
 
-int64_t Loops::widen_items(int first, int second) {
+int64_t Loops::widen_items(int first, int second, int64_t entry_stride) {
   const int64_t size = size_of(views_[first]->dtype);
-  int64_t widest = int64_t{1} << std::countr_zero(Address(nest.sizes[0] * size) | kWidestAccess);
+  int64_t widest =
+      int64_t{1} << std::countr_zero(Address(nest.sizes[0] * size | entry_stride) | kWidestAccess);
   for (int which = 0; which < nest.operands; ++which) {
     const bool is_moved = which == first || which == second;
     if (nest.strides[which][0] != (is_moved ? size : 0)) return size;

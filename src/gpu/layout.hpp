@@ -22,8 +22,9 @@ class Loops {
   Strided operand(int which, int64_t lanes = 1) const;
 
   // The largest size, up to 16 bytes, in which the rows of two operands can be moved. The innermost
-  // axis then counts those. Other operands must be constant along it.
-  int64_t widen_items(int first, int second);
+  // axis then counts those. Other operands must be constant along it. Kernels add multiples of
+  // `entry_stride` to an address.
+  int64_t widen_items(int first, int second, int64_t entry_stride);
 
   LoopNest nest;
 

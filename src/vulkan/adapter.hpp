@@ -150,6 +150,11 @@ struct Adapter {
         !has(VK_EXT_SUBGROUP_SIZE_CONTROL_EXTENSION_NAME) || !has_shader("prefill_matrices")) {
       return;
     }
+    using Feature = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR;
+    if (physical.getFeatures2<vk::PhysicalDeviceFeatures2, Feature>()
+            .get<Feature>()
+            .cooperativeMatrix == 0)
+      return;
     using Type = vk::ComponentTypeKHR;
     for (const auto& shape : physical.getCooperativeMatrixPropertiesKHR()) {
       const bool is_square = shape.MSize == shape.NSize && shape.MSize == shape.KSize;

@@ -70,6 +70,8 @@ TEST(Gpu, BadPagesLengthsAndOffsetsAreReported) {
   EXPECT_THROW(synchronize(gpu()), ValueError);
 
   const Tensor packed = filled(1, {4, 1, 8});
+  const Tensor none = upload({0});
+  EXPECT_THROW(attention_varlen(packed, packed, packed, none, none, packed), ValueError);
   for (const auto& offsets : {upload({0, 3, 2, 4}), upload({0, 1, 2, 3}), upload({1, 2, 3, 4}),
                               upload({0, 1, 2, 99}), upload({0, 0, 0, 0})}) {
     attention_varlen(packed, packed, packed, offsets, upload({0, 1, 2, 4}), filled(0, {4, 1, 8}));
@@ -89,6 +91,17 @@ TEST(Gpu, TakesIndicesThatAreOnlyElementAligned) {
   const Tensor out = filled(0, {2, 4});
   index_select(upload(table, {8, 4}), 0, slice(upload({0, 3, 1}), 0, 1, 2), out);
   EXPECT_EQ(download(out), (std::vector<float>{12, 13, 14, 15, 4, 5, 6, 7}));
+}
+
+TEST(Gpu, MovesWholeRowsThatAreNotAllAligned) {
+  std::vector<float> values(15);
+  std::iota(values.begin(), values.end(), 0.0F);
+  const Tensor wide = upload(values, {3, 5});
+  const TensorView table = slice(wide, 1, 0, 4);
+  const Tensor row = filled(0, {1, 4});
+  index_select(table, 0, upload({1}), row);
+  index_copy(table, 0, upload({2}), row, table);
+  EXPECT_EQ(download(select(wide, 0, 2)), (std::vector<float>{5, 6, 7, 8, 14}));
 }
 
 TEST(Gpu, HitsNoGridLimit) {

@@ -102,3 +102,19 @@ def test_memory_is_linear(run_python):
         print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
     """
     assert int(run_python(code)) < 32  # The scores would take 549 MiB.
+
+
+def test_overwriting_a_quantised_cache_is_noticed():
+    x = torch.randn(2, 32)
+    blocks = tw.cast(x, "q8_0")
+    loss = tw.attention(x.clone().requires_grad_(), blocks, x).sum()
+    tw.copy(-x, out=blocks)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_forward_mode_is_refused():
+    with torch.autograd.forward_ad.dual_level():
+        x = torch.autograd.forward_ad.make_dual(torch.ones(2, 2), torch.ones(2, 2))
+        with pytest.raises(NotImplementedError, match="forward-mode tangent"):
+            tw.attention(x, x, x)

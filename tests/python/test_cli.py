@@ -34,6 +34,13 @@ def test_bench_writes_every_format(tmp_path):
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_times_vulkan_by_its_timestamps(tmp_path):
+    path = tmp_path / "r.json"
+    assert main(["bench", "--quick", "--device=vulkan", "--match=512], b", f"--json={path}"]) == 0
+    (result,) = json.loads(path.read_text())["results"]
+    assert set(result["seconds"]) == {"tilewright", "ours, general"}
+
+
 def test_bench_does_not_time_wrong_results():
     case = attention.own_case("rows=8", "float32")
     workload = case.prepare()

@@ -79,3 +79,11 @@ def test_the_first_use_may_be_inside_the_compiler(run_python):
         print(twice(torch.ones(2)).tolist())
     """
     assert run_python(code) == "[2.0, 2.0]"
+
+
+def test_a_compiled_append_does_not_drop_a_gradient():
+    def append(x):
+        tw.append_kv(x, x, *torch.zeros(2, 2, 4, 1, 8), TABLE, LENGTHS)
+
+    with pytest.raises(NotImplementedError, match="requires grad"):
+        torch.compile(append, backend="eager")(torch.ones(2, 1, 1, 8, requires_grad=True))

@@ -73,11 +73,11 @@ def test_info_and_errors_say_why_there_is_no_device(capsys):
 
 
 def test_the_gpu_benchmark_cases_agree_with_pytorch_on_the_cpu():
-    from tilewright.bench import gpu
+    from tilewright.bench import cuda
 
     small = ("1024x1024", "1x1023", "[1, 256, 256]", "[64, 2048]", "[8192, 4096]", "n=1024 ")
-    cases = [case for case in gpu.cases() if any(part in case.name for part in small)]
+    cases = [case for case in cuda.cases() if any(part in case.name for part in small)]
     assert len({case.family for case in cases}) == 6
     for case in cases:
         workload = case.prepare(partial(torch.randn, dtype=getattr(torch, case.dtype)))
-        assert len(gpu.working_contenders(workload)) > 1
+        assert len(cuda.working_contenders(workload)) > 1

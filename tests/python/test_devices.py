@@ -33,3 +33,8 @@ def test_an_owned_tensor_is_shared_through_dlpack():
     torch.from_dlpack(x[1]).fill_(7)
     assert np.from_dlpack(x)[1].tolist() == [7, 7, 7]
     assert tw.empty((2, 64), "q4_0").data.shape == (2, 36)
+
+
+def test_a_missing_vulkan_driver_is_explained(run_python):
+    code = "from tilewright._cli import main; main(['info'])"
+    assert "no vulkan device: no driver" in run_python(code, VK_ICD_FILENAMES="/nonexistent")

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -131,3 +133,17 @@ def test_calls_that_such_units_do_faster_go_to_pytorch(monkeypatch):
         assert ran() == {}
         attend(x[:, :, :1], x, x), x[0, 0, :1].mm(x[0, 0])
         assert ran() == {"scaled_dot_product_attention": 1, "mm": 1}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.zeros(3, dtype=torch.half).scatter(0, torch.tensor([0]), -1e9),
+        lambda: torch.zeros(5).index_add(0, torch.tensor([1]), torch.tensor(2.0)),
+        lambda: torch.empty(3, 0).index_select(0, torch.tensor([5])),
+    ],
+)
+def test_pytorch_decides_where_it_is_stricter(call):
+    with tw.torch.enabled(), contextlib.suppress(RuntimeError, IndexError):
+        call()
+    assert [(calls.ran, calls.fell_back) for calls in tw.torch.report().values()] == [(0, 1)]

@@ -230,3 +230,7 @@ def test_fuse_makes_no_full_size_temporary(run_python):
         print((peak() - before) // 1024)
     """)
     assert int(extra) < 8
+
+
+def test_a_fused_scale_takes_its_numbers_as_arguments():
+    assert tw.fuse(tw.scale)(torch.ones(1), 2.0, 1.0).item() == 3

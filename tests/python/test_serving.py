@@ -131,3 +131,10 @@ def test_bad_quantised_arguments():
 def test_the_examples_agree_with_pytorch(example, capsys):
     runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
     assert "matches PyTorch" in capsys.readouterr().out
+
+
+def test_a_slice_of_an_owned_cache_is_where_it_should_be():
+    cache = tw.empty((3, 32), "q8_0")
+    tw.copy(np.full((3, 32), 127, "f"), out=cache)
+    tw.copy(np.zeros(32, "f"), out=tw.Quantized(cache.data[1], "q8_0"))
+    assert tw.to(tw.cast(cache, "float32"), "cpu")[:, 0].tolist() == [127, 0, 127]

@@ -5,7 +5,7 @@ import platform
 import re
 from collections.abc import Callable, Iterable
 from functools import partial
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +52,13 @@ def _describe_machine() -> str:
 
 def _cases_and_method(arguments: argparse.Namespace) -> tuple[list[Any], Callable[..., Result]]:
     families = dict.fromkeys(arguments.families or (() if arguments.shape else FAMILIES))
-    if arguments.device == "cpu":
+    if arguments.device.startswith("cpu"):
         cases = [case for family in families for case in FAMILIES[family]()]
         shapes = [attention.own_case(text, dtype) for text in arguments.shape for dtype in FLOATS]
         return [case for case in cases if case.quick or not arguments.quick] + shapes, measure
-    if not arguments.device.startswith("cuda"):
-        raise NotImplementedError(f"bench has no cases for {arguments.device}")
-    from tilewright.bench import gpu
-
-    on_gpu = [case for case in gpu.cases() if case.family in families]
-    return on_gpu, partial(gpu.measure, device=arguments.device)
+    module = import_module(f"tilewright.bench.{arguments.device.partition(':')[0]}")
+    on_gpu = [case for case in module.cases() if case.family in families]
+    return on_gpu, partial(module.measure, device=arguments.device)
 
 
 def _matching(cases: list[Any], arguments: argparse.Namespace) -> list[Any]:
@@ -104,8 +101,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not console.is_terminal:
         console.width = 130
     machine = _describe_machine()
-    if arguments.device != "cpu":
-        machine = f"{_native.model_of(arguments.device)}; {machine}"
+    if not arguments.device.startswith("cpu"):
+        model = _native.model_of(arguments.device)
+        machine = f"{model}{', which is no GPU' if 'llvmpipe' in model else ''}; {machine}"
     console.print(machine)
     for peer in PEER_MODULES:
         if not is_installed(peer):

@@ -127,7 +127,7 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) ->
 
 
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Any:
-    return _kernels.index_select(x, dim, index, None)
+    return _kernels.index_select(x, dim, index, None) if x.numel() else "empty"
 
 
 def _updating(name: str, update: Override, suffix: str = "") -> dict[str, Override]:
@@ -162,6 +162,8 @@ def _scatter(
 
 
 def _scatter_value(out: Tensor, x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    if x.is_floating_point() and torch.finfo(x.dtype).max < abs(value) < math.inf:
+        return "arguments refused"
     try:
         src = x.new_full((), value)  # With PyTorch's rules for a value that does not fit.
     except RuntimeError:
@@ -178,6 +180,8 @@ def _index_copy(out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor)
 def _index_add(
     out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1
 ) -> Any:
+    if source.ndim != x.ndim:
+        return "arguments refused"
     return "alpha" if alpha != 1 else _kernels.index_update(True, x, dim, index, source, out)
 
 

@@ -77,6 +77,8 @@ def merge_attention(outs: tuple[Tensor, ...], lses: tuple[Tensor, ...]) -> Any:
 
 def append_kv(*arguments: Any) -> None:
     tensors = [_tensor(argument) for argument in arguments]
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors[:4]):
+        raise NotImplementedError("append_kv: an argument requires grad, and this op has none")
     ops.append_kv(*tensors[:4], *map(_blocks, arguments[:4]), *tensors[4:])
 
 

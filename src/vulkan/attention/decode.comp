@@ -24,13 +24,13 @@ void multiply_keys(int count) {
   for (uint key = gl_SubgroupID; key < count; key += gl_NumSubgroups) {
     Address row = k_rows[key];
     vec4 products = vec4(0);  // One for each query.
-    for (int column = 4 * int(gl_SubgroupInvocationID); column < k_layout.columns; column += 4 * int(gl_SubgroupSize)) {
+    for (int column = 4 * int(lane); column < k_layout.columns; column += 4 * int(lanes)) {
       vec4 k = load_four(k_layout, row, column);
       [[unroll]] for (int query = 0; query < QUERIES; ++query) products[query] += dot(queries[(query * WIDTH + column) / 4], k);
     }
     [[unroll]] for (int query = 0; query < QUERIES; ++query) {
       float product = subgroupAdd(products[query]);
-      if (gl_SubgroupInvocationID == 0) scores[query * KEYS + key] = product;
+      if (lane == 0) scores[query * KEYS + key] = product;
     }
   }
 }

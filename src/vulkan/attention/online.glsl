@@ -11,6 +11,9 @@ shared float scores[QUERIES * KEYS];
 shared float sums[QUERIES * WIDTH];
 shared Softmax softmaxes[QUERIES];
 
+// Counted, because some devices run fewer lanes than gl_SubgroupSize says.
+uint lanes, lane;
+
 // What is read in the inner loops, held in registers.
 struct Rows {
   int64_t stride;
@@ -84,21 +87,23 @@ void compute_weights(int first, int count) {
   for (uint query = gl_SubgroupID; query < block.queries; query += gl_NumSubgroups) {
     Softmax old = softmaxes[query];
     float top = old.max, sum = 0;
-    for (uint key = gl_SubgroupInvocationID; key < count; key += gl_SubgroupSize) top = larger(top, scores[query * KEYS + key]);
+    for (uint key = lane; key < count; key += lanes) top = larger(top, scores[query * KEYS + key]);
     top = subgroupMax(top);
-    for (uint key = gl_SubgroupInvocationID; key < KEYS; key += gl_SubgroupSize) {
+    for (uint key = lane; key < KEYS; key += lanes) {
       float score = scores[query * KEYS + key], weight = exp_nonpositive(score - top);
       scores[query * KEYS + key] = score == -INFINITY ? HIDDEN : weight;
       sum += weight;
     }
     sum = subgroupAdd(sum);
     float factor = exp_nonpositive(old.max - top);
-    for (uint column = gl_SubgroupInvocationID; column < job.dv; column += gl_SubgroupSize) sums[query * WIDTH + column] *= factor;
+    for (uint column = lane; column < job.dv; column += lanes) sums[query * WIDTH + column] *= factor;
     if (subgroupElect()) softmaxes[query] = Softmax(top, old.sum * factor + sum);
   }
 }
 
 void main() {
+  lanes = subgroupAdd(1u);
+  lane = subgroupExclusiveAdd(1u);
   if (!find_block(KEYS)) return;
   q_layout = layout_of(job.q, job.d);
   k_layout = layout_of(job.k, job.d);
@@ -124,8 +129,8 @@ void main() {
   barrier();
 
   for (uint query = gl_SubgroupID; query < block.queries; query += gl_NumSubgroups) {
-    Destination to = finish_query(int(query), softmaxes[query], gl_SubgroupInvocationID == 0);
-    for (int column = int(gl_SubgroupInvocationID); column < job.dv; column += int(gl_SubgroupSize)) {
+    Destination to = finish_query(int(query), softmaxes[query], lane == 0);
+    for (int column = int(lane); column < job.dv; column += int(lanes)) {
       store_float(to.row + column * to.stride, to.dtype, sums[query * WIDTH + column] * to.factor);
     }
   }

@@ -85,6 +85,7 @@ enum cudaDeviceAttr {
   cudaDevAttrMultiProcessorCount = 6,
   cudaDevAttrMaxSharedMemoryPerBlockOptin = 99 << 10
 };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum : unsigned {
   cudaMemAllocationTypePinned,
@@ -159,6 +160,9 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int 
 }
 inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
   return cudaSuccess;
+}
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
+  return emulator::answer(status, cudaStreamCaptureStatusNone);
 }
 inline cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* /*properties*/) {
   return emulator::answer(pool, nullptr);

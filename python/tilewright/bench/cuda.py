@@ -26,7 +26,7 @@ _CACHE_BYTES = 50 << 20
 
 
 @dataclass(frozen=True)
-class GpuWorkload:
+class CudaWorkload:
     ours: Call
     peers: dict[str, Call]
     bytes: int = 0
@@ -34,15 +34,15 @@ class GpuWorkload:
 
 
 @dataclass(frozen=True)
-class GpuCase:
+class CudaCase:
     family: str
     name: str
     dtype: str
-    prepare: Callable[[Callable[..., torch.Tensor]], GpuWorkload]
+    prepare: Callable[[Callable[..., torch.Tensor]], CudaWorkload]
     """It is given a function that makes random tensors of a shape."""
 
 
-def _attention(shape: Shape, random: Any) -> GpuWorkload:
+def _attention(shape: Shape, random: Any) -> CudaWorkload:
     q = random(shape.batch, shape.heads, shape.rows, shape.d)
     k, v = (random(shape.batch, shape.kv_heads, shape.keys, shape.d) for _ in "kv")
 
@@ -51,7 +51,7 @@ def _attention(shape: Shape, random: Any) -> GpuWorkload:
             return scaled_dot_product_attention(q, k, v, is_causal=shape.causal, enable_gqa=True)
 
     backends = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
-    return GpuWorkload(
+    return CudaWorkload(
         partial(tw.attention, q, k, v, causal=shape.causal),
         {f"PyTorch {name}": partial(pytorch, backend) for name, backend in backends.items()},
         bytes=2 * (q.nbytes + k.nbytes),
@@ -59,13 +59,13 @@ def _attention(shape: Shape, random: Any) -> GpuWorkload:
     )
 
 
-def _elementwise(ours: Any, theirs: Any, shapes: Any, random: Any) -> GpuWorkload:
+def _elementwise(ours: Any, theirs: Any, shapes: Any, random: Any) -> CudaWorkload:
     inputs = [random(*shape) for shape in shapes]
     moved = sum(x.nbytes for x in (*inputs, theirs(*inputs)))
-    return GpuWorkload(partial(ours, *inputs), {"PyTorch": partial(theirs, *inputs)}, moved)
+    return CudaWorkload(partial(ours, *inputs), {"PyTorch": partial(theirs, *inputs)}, moved)
 
 
-def _indexing(op: str, n: int, dim: int, random: Any) -> GpuWorkload:
+def _indexing(op: str, n: int, dim: int, random: Any) -> CudaWorkload:
     if op == "gather":
         x = random(512, 32, n // 256)
         index = torch.randint(x.shape[dim], [size // 2 for size in x.shape], device=x.device)
@@ -74,15 +74,15 @@ def _indexing(op: str, n: int, dim: int, random: Any) -> GpuWorkload:
         x, src = random(1024, n), random(64, n // 16)
         arguments, moved = [x, dim, src.float().argsort(dim), src], 2 * x.nbytes
     calls = [partial(getattr(module, op), *arguments) for module in (tw, torch)]
-    return GpuWorkload(calls[0], {"PyTorch": calls[1]}, moved)
+    return CudaWorkload(calls[0], {"PyTorch": calls[1]}, moved)
 
 
-def cases() -> Iterator[GpuCase]:
+def cases() -> Iterator[CudaCase]:
     shapes = [Shape(rows=1 << power, keys=1 << power) for power in range(10, 16)]
     shapes += [Shape(1, 32, 8, 2048, 2048, causal=True), Shape(1, 32, 32, keys=1023)]
     for shape in (*shapes, Shape(1, 32, 8, keys=8192), Shape(16, 32, 8, keys=8192)):
         family = "prefill" if shape.rows > 1 else "decode"
-        yield GpuCase(family, str(shape), "float16", partial(_attention, shape))
+        yield CudaCase(family, str(shape), "float16", partial(_attention, shape))
 
     gate = tw.fuse(lambda x, g, b: x * tw.sigmoid(g) + b)
     functions: list[tuple[str, Any, Any, Any]] = [
@@ -95,10 +95,10 @@ def cases() -> Iterator[GpuCase]:
         for some in all_shapes:
             for dtype in ("float16", "float32"):
                 name = str(list(torch.broadcast_shapes(*some)))
-                yield GpuCase(family, name, dtype, partial(_elementwise, ours, theirs, some))
+                yield CudaCase(family, name, dtype, partial(_elementwise, ours, theirs, some))
     for n in (1024, 26624, 77824):
         for op, dim in (("gather", 0), ("gather", 2), ("scatter", 0), ("scatter", 1)):
-            yield GpuCase(
+            yield CudaCase(
                 "index", f"{op} n={n} dim {dim}", "float32", partial(_indexing, op, n, dim)
             )
 
@@ -121,7 +121,7 @@ def _timer(call: Call) -> Callable[[], float]:
     return lambda: median(replay() for _ in range(5))
 
 
-def working_contenders(workload: GpuWorkload) -> dict[str, Call]:
+def working_contenders(workload: CudaWorkload) -> dict[str, Call]:
     """Ours, and the peers that can run the case. All must agree."""
     contenders = {OURS: workload.ours}
     result = workload.ours()
@@ -135,7 +135,7 @@ def working_contenders(workload: GpuWorkload) -> dict[str, Call]:
     return contenders
 
 
-def measure(case: GpuCase, rounds: int, device: str) -> Result:
+def measure(case: CudaCase, rounds: int, device: str) -> Result:
     with torch.cuda.device(torch.device(device)):
         random = partial(torch.randn, dtype=getattr(torch, case.dtype), device=device)
         workload = case.prepare(random)
