@@ -1,5 +1,5 @@
 # make run    installs into .venv and runs the quick benchmark
-# make test   runs the C++ tests, plain and under sanitizers, then the Python tests
+# make test   runs the C++ tests, plain, under sanitizers and for AArch64, then the Python tests
 # make lint   runs the formatters' checks, the linters and mypy
 # make format rewrites the code in the project's style
 
@@ -10,6 +10,7 @@ export PATH := $(BIN):$(PATH)
 # A recent glslc, lavapipe and validation layer, which `make test` installs there if it can.
 export VULKAN_SDK ?= $(CURDIR)/.venv/vulkan
 # Lets the builds in different folders share compiled objects.
+export CXX
 export CCACHE_BASEDIR := /
 export CCACHE_NOHASHDIR := 1
 # Without cached bytecode, every import of PyTorch takes several times as long.
@@ -26,9 +27,9 @@ test: .venv/dev-tools install
 	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 	cmake --build --preset test
 	ctest --preset test --parallel 2
-	cmake --preset sanitize
-	cmake --build --preset sanitize
-	ctest --preset sanitize --parallel 2
+	for preset in sanitize neon; do \
+	  cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset --parallel 2 || exit; \
+	done
 	pytest
 
 lint: .venv/dev-tools
@@ -59,7 +60,8 @@ install: .venv/run-tools
 
 .venv/dev-tools: .venv/run-tools
 	$(PIP) --group dev
-	scripts/need-packages libgtest-dev libboost-context-dev git glslc libvulkan-dev mesa-vulkan-drivers
+	scripts/need-packages libgtest-dev libboost-context-dev git glslc libvulkan-dev mesa-vulkan-drivers \
+	  clang libclang-rt-dev libsimde-dev qemu-user g++-aarch64-linux-gnu
 	if command -v micromamba >/dev/null; then micromamba create --quiet --yes --prefix $(CURDIR)/.venv/vulkan \
 	  --channel conda-forge 'mesa-lavapipe>=26' shaderc libvulkan-headers libvulkan-loader vulkan-validation-layers; fi
 	if command -v nvcc >/dev/null; then $(PIP) --no-deps --group cuda-checks; fi

@@ -21,6 +21,7 @@ find_package(CUDAToolkit 12.4 REQUIRED)
 set(TILEWRIGHT_HAS_CUDA ON)
 
 add_library(tilewright_cuda OBJECT ${cuda_sources})
+group_by_folder(tilewright_cuda)
 set_target_properties(tilewright_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON POSITION_INDEPENDENT_CODE ON
   CUDA_VISIBILITY_PRESET hidden)

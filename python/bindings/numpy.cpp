@@ -29,7 +29,7 @@ PyArray_Descr* encode(DType dtype) {
   PyArray_Descr*& type = known[static_cast<int>(dtype)];
   if (type == nullptr) {
     if (dtype == DType::bf16) nb::module_::import_("ml_dtypes");  // Registers the name.
-    if (PyArray_DescrConverter(nb::str(to_text(dtype).c_str()).ptr(), &type) == 0) {
+    if (PyArray_DescrConverter(nb::str(concat(dtype).c_str()).ptr(), &type) == 0) {
       throw nb::python_error();
     }
   }

@@ -45,6 +45,15 @@ std::deque<std::unique_ptr<Block>>& idle_blocks() {
   return *blocks;
 }
 
+std::unique_ptr<Block> map_block(int64_t bytes) {
+  try {
+    return std::make_unique<Block>(bytes);
+  } catch (const std::bad_alloc&) {
+    idle_blocks().clear();  // They count against a limit on the address space.
+    return std::make_unique<Block>(bytes);
+  }
+}
+
 void give_back(void* pointer) noexcept {
   std::unique_ptr<Block> block(static_cast<Block*>(pointer));
 #ifdef MADV_FREE
@@ -72,7 +81,7 @@ nanobind::capsule take_result_memory(int64_t bytes, void*& data) {
     block = std::move(*fitting);
     idle.erase(fitting);
   } else {
-    block = std::make_unique<Block>(round_up(bytes, kHugePage));
+    block = map_block(round_up(bytes, kHugePage));
   }
   data = block->data();
   return {block.release(), give_back};

@@ -54,7 +54,7 @@ struct Module {
         cpu(torch.attr("device")("cpu")) {
     forward_ad = torch.attr("autograd").attr("forward_ad");
     for (const DType dtype : kDTypes)
-      dtypes[static_cast<int>(dtype)] = torch.attr(to_text(dtype).c_str());
+      dtypes[static_cast<int>(dtype)] = torch.attr(concat(dtype).c_str());
     const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
       const auto* table = static_cast<const dlpack::ExchangeTable*>(
@@ -140,11 +140,18 @@ TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner)
 
 nb::object create(const TensorView& layout, nb::handle owner) {
   if (owner.is_valid()) return module->from_dlpack(dlpack::export_view(layout, owner));
-  return module->empty_strided(to_tuple(layout.sizes), to_tuple(layout.strides),
-                               nb::arg("dtype") = module->dtypes[static_cast<int>(layout.dtype)],
-                               nb::arg("device") = layout.device == Device{}
-                                                       ? module->cpu
-                                                       : nb::cast(name_of(layout.device)));
+  try {
+    return module->empty_strided(to_tuple(layout.sizes), to_tuple(layout.strides),
+                                 nb::arg("dtype") = module->dtypes[static_cast<int>(layout.dtype)],
+                                 nb::arg("device") = layout.device == Device{}
+                                                         ? module->cpu
+                                                         : nb::cast(name_of(layout.device)));
+  } catch (const nb::python_error& error) {
+    // PyTorch's CPU allocator raises a plain RuntimeError.
+    const std::string reason = nb::str(error.value()).c_str();
+    if (reason.find("can't allocate memory") != std::string::npos) throw std::bad_alloc();
+    throw;
+  }
 }
 
 void* data_of(nb::handle tensor) {

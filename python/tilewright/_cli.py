@@ -80,9 +80,17 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=run)
         command.add_argument("--device", default="cpu", help="default: cpu")
         command.add_argument("--quick", action="store_true", help="run fewer cases")
-    check.add_argument("--seed", type=int, default=0, help="for the random cases; default: 0")
+        command.add_argument("--seed", type=int, default=0, help="for random cases; default: 0")
 
     bench.add_argument("families", nargs="*", metavar="FAMILY", help=", ".join(_BENCH_FAMILIES))
+    bench.add_argument(
+        "--sweep",
+        type=int,
+        nargs="?",
+        const=200,
+        metavar="COUNT",
+        help="time random shapes, layouts and dtypes, 200 of each family by default",
+    )
     bench.add_argument(
         "--shape",
         action="append",

@@ -38,19 +38,28 @@ Device parse_device(std::string_view name) {
   return device;
 }
 
-std::string to_text(std::string_view text) { return std::string(text); }
-std::string to_text(DType dtype) { return std::string(name_of(dtype)); }
-std::string to_text(Device device) { return name_of(device); }
+Text::Text(std::string_view text) : text_(text) {}
+Text::Text(const char* text) : text_(text) {}
+Text::Text(const std::string& text) : Text(std::string_view(text)) {}
+Text::Text(std::int64_t value) : text_(std::to_string(value)) {}
+Text::Text(DType dtype) : text_(name_of(dtype)) {}
+Text::Text(Device device) : text_(name_of(device)) {}
+Text::~Text() = default;
 
-std::string to_text(double value) {
+Text::Text(double value) {
   std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
+  text_ = {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
 }
 
-std::string to_text(const Dims& dims) {
-  std::string text = "[";
-  for (int axis = 0; axis < dims.size(); ++axis) text += concat(axis > 0 ? ", " : "", dims[axis]);
-  return text + "]";
+Text::Text(const Dims& dims) : text_("[") {
+  for (int axis = 0; axis < dims.size(); ++axis) text_ += concat(axis > 0 ? ", " : "", dims[axis]);
+  text_ += "]";
+}
+
+std::string Text::join(std::initializer_list<Text> parts) {
+  std::string text;
+  for (const Text& part : parts) text += part.text_;
+  return text;
 }
 
 }  // namespace tilewright

@@ -9,22 +9,29 @@
 
 namespace tilewright {
 
-std::string to_text(std::string_view text);
-std::string to_text(double value);
-std::string to_text(const Dims& dims);
-std::string to_text(DType dtype);
-std::string to_text(Device device);
+// One part of a message. All the work is out of line, which keeps callers quick to compile.
+class Text {
+ public:
+  Text(std::string_view text);
+  Text(const char* text);
+  Text(const std::string& text);
+  Text(double value);
+  Text(std::int64_t value);
+  Text(const Dims& dims);
+  Text(DType dtype);
+  Text(Device device);
+  Text(std::integral auto value) : Text(static_cast<std::int64_t>(value)) {}
+  ~Text();
 
-template <std::integral T>
-std::string to_text(T value) {
-  return std::to_string(value);
-}
+  static std::string join(std::initializer_list<Text> parts);
+
+ private:
+  std::string text_;
+};
 
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::string text;
-  ((text += to_text(parts)), ...);
-  return text;
+  return Text::join({parts...});
 }
 
 // Throws ErrorType with the message "op: parts...".

@@ -11,7 +11,9 @@
 namespace tilewright::vulkan {
 namespace {
 
-std::string checksum(std::string_view data) { return to_text(std::hash<std::string_view>{}(data)); }
+std::string checksum(std::string_view data) {
+  return std::to_string(std::hash<std::string_view>{}(data));
+}
 
 }  // namespace
 

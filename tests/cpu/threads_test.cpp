@@ -1,7 +1,9 @@
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <fstream>
+#include <numeric>
 #include <thread>
 
 #include "cpu/threads/parallel.hpp"
@@ -18,6 +20,15 @@ int64_t sum_below(int64_t count) {
   return sum;
 }
 
+// Plain memory, so that ThreadSanitizer sees whether the pool orders the tasks with their caller.
+bool squares_are_right(int64_t count) {
+  std::vector<int64_t> values(count);
+  std::iota(values.begin(), values.end(), 0);
+  run_tasks(default_context(), num_threads(), count,
+            [&](int64_t task, int) { values[task] *= values[task]; });
+  return std::reduce(values.begin(), values.end()) == (count - 1) * count * (2 * count - 1) / 6;
+}
+
 TEST(ThreadPool, ServesConcurrentAndNestedCallsWhileItsSizeChanges) {
   std::atomic<int> wrong = 0;
   std::vector<std::thread> callers;
@@ -27,12 +38,37 @@ TEST(ThreadPool, ServesConcurrentAndNestedCallsWhileItsSizeChanges) {
       for (int round = 0; round < 200; ++round) {
         set_num_threads(1 + round % 4);
         run_tasks(default_context(), 4, 4, [&](int64_t, int) { wrong += sum_below(100) != 4950; });
+        wrong += !squares_are_right(50);
       }
     });
   }
   for (std::thread& caller : callers) caller.join();
   EXPECT_EQ(wrong, 0);
   EXPECT_TRUE(throws<ValueError>("must be 1 to", [] { set_num_threads(0); }));
+}
+
+TEST(ThreadPool, WorksInAChildThatWasForkedDuringACall) {
+  set_num_threads(3);
+  ASSERT_TRUE(squares_are_right(64));
+  std::atomic<int> stage = 0;
+  std::thread caller([&] {
+    run_tasks(default_context(), 2, 2, [&](int64_t, int) {
+      for (++stage; stage < 3;) std::this_thread::yield();
+    });
+  });
+  while (stage < 2) std::this_thread::yield();
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(30);
+    set_num_threads(2);
+    _exit(squares_are_right(500) && sum_below(100) == 4950 ? 0 : 1);
+  }
+  ++stage;
+  caller.join();
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  EXPECT_TRUE(squares_are_right(500));
 }
 
 TEST(ThreadCount, TakesTheTightestCgroupQuota) {

@@ -8,18 +8,16 @@ set_property(SOURCE ${system_source}
   PROPERTY COMPILE_DEFINITIONS TW_WITH_CUDA TW_VERSION="${PROJECT_VERSION}")
 tilewright_configure(tilewright_emulated)
 target_include_directories(tilewright_emulated BEFORE PRIVATE emulator)
-target_compile_options(tilewright_emulated PRIVATE $<IF:$<BOOL:${TILEWRIGHT_SANITIZE}>,-O0,-O1>)
+target_compile_options(tilewright_emulated PRIVATE -O1)
 set_source_files_properties(emulator/scheduler.cpp emulator/tensor_cores.cpp
   PROPERTIES COMPILE_OPTIONS -O3)
 target_link_libraries(tilewright_emulated PUBLIC Boost::context)
 
 add_executable(tilewright_cuda_tests cuda_test.cpp emulator_test.cpp ../gpu/gpu_test.cpp)
-tilewright_configure(tilewright_cuda_tests)
-target_include_directories(tilewright_cuda_tests BEFORE PRIVATE emulator ..)
-target_compile_options(tilewright_cuda_tests PRIVATE -O0)
+target_link_libraries(tilewright_cuda_tests PRIVATE tilewright_emulated)
+tilewright_configure_test(tilewright_cuda_tests)
+target_include_directories(tilewright_cuda_tests BEFORE PRIVATE emulator)
 target_compile_definitions(tilewright_cuda_tests PRIVATE TW_DEVICE_NAME="cuda")
-target_link_libraries(tilewright_cuda_tests PRIVATE
-  tilewright_emulated tilewright_conformance GTest::gtest_main)
 gtest_discover_tests(tilewright_cuda_tests TEST_PREFIX EmulatedCuda. DISCOVERY_MODE PRE_TEST)
 
 if(NOT TILEWRIGHT_PYTHON)

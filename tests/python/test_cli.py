@@ -34,6 +34,18 @@ def test_bench_writes_every_format(tmp_path):
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_sweep_is_seeded_and_lists_the_worst_first(tmp_path):
+    def sweep(*arguments):
+        assert main(["bench", *arguments, f"--json={tmp_path / 'r.json'}"]) == 0
+        return json.loads((tmp_path / "r.json").read_text())["results"]
+
+    assert len({result["family"] for result in sweep("--sweep=1")}) == 11
+    first, second, other = (sweep("index", "--sweep=3", f"--seed={seed}") for seed in (1, 1, 2))
+    names = [{result["case"] for result in results} for results in (first, second, other)]
+    assert names[0] == names[1] != names[2]
+    assert first == sorted(first, key=lambda result: result["speedup"])
+
+
 def test_bench_times_vulkan_by_its_timestamps(tmp_path):
     path = tmp_path / "r.json"
     assert main(["bench", "--quick", "--device=vulkan", "--match=512], b", f"--json={path}"]) == 0
@@ -58,6 +70,8 @@ def test_bench_does_not_time_wrong_results():
         ("check --device tpu", "expected cpu"),
         ("bench --device cuda:99", "cuda:99"),
         ("bench sorting", "expected a family"),
+        ("bench --sweep 0", "a positive count"),
+        ("bench models --sweep", "no random cases"),
         ("bench --shape rows=many", "expected NAME=COUNT"),
         ("bench --json /no/such/folder/r.json", "folder that exists"),
     ],

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TOOLS = ("cc", "c++", "as", "ld", "ar", "ranlib", "strip", "git", "sh", "uname", "ccache")
+TOOLS = ("cc", "c++", "g++", "as", "ld", "ar", "ranlib", "strip", "git", "sh", "uname", "ccache")
 USE = "import numpy, tilewright; print(tilewright.attention(*numpy.ones((3, 2, 2), 'f')).sum())"
 
 
@@ -28,7 +28,7 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["folder", "wheel", "git"])
+@pytest.mark.parametrize("route", ["folder", "sdist", "wheel", "git"])
 def test_install(route, source, tmp_path):
     scripts = tmp_path / "env/bin"
     subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
@@ -54,6 +54,10 @@ def test_install(route, source, tmp_path):
         return done.stdout
 
     target = f"git+file://{source}" if route == "git" else source
+    if route == "sdist":
+        build = f"import scikit_build_core.build as backend; backend.build_sdist({str(tmp_path)!r})"
+        subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
+        (target,) = tmp_path.glob("*.tar.gz")
     if route == "wheel":
         run("pip", "wheel", "--no-deps", source)
         (target,) = tmp_path.glob("*.whl")

@@ -1,3 +1,6 @@
+import platform
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,3 +73,21 @@ def test_the_environment_forces_a_target(run_python):
     """
     assert run_python(code, TILEWRIGHT_CPU_TARGET="portable") == "{'portable'}"
     assert "got 'mmx'" in run_python(code, TILEWRIGHT_CPU_TARGET="mmx")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an older x86-64 CPU")
+def test_the_package_runs_without_avx():
+    code = """if True:
+        import numpy as np, tilewright as tw
+        x, index = np.ones((40, 32), np.float16), np.arange(40)
+        blocks = tw.cast(x, "q8_0")
+        out, lse = tw.attention(x, x, x, return_lse=True)
+        results = [
+            out, tw.attention(x[:1], blocks, blocks), tw.attention_backward(x, x, x, x, out, lse).v,
+            tw.exp(x - 1), tw.add(x, 0), tw.copy(x.T), tw.index_add(x - 1, 0, index, x),
+            tw.index_select(x, 0, index), tw.linear(x, x) / 32, tw.linear(x[0], x) / 32,
+        ]
+        print({name.split(".")[-1] for name in tw.kernels()}, {v for r in results for v in r.round(2).ravel().tolist()})
+    """
+    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", code]
+    assert subprocess.check_output(command, text=True) == "{'portable'} {1.0}\n"

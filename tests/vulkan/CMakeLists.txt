@@ -1,8 +1,6 @@
 add_executable(tilewright_vulkan_tests vulkan_test.cpp ../gpu/gpu_test.cpp)
-tilewright_configure(tilewright_vulkan_tests)
-target_compile_options(tilewright_vulkan_tests PRIVATE -O0)
+tilewright_configure_test(tilewright_vulkan_tests)
 target_compile_definitions(tilewright_vulkan_tests PRIVATE TW_DEVICE_NAME="vulkan")
-target_link_libraries(tilewright_vulkan_tests PRIVATE tilewright_conformance GTest::gtest_main)
 
 # add_vulkan_test(name filter VARIABLE=value...). Any word from the validation layer fails it.
 function(add_vulkan_test name filter)

@@ -9,6 +9,7 @@ import numpy as np
 import tilewright as tw
 from tilewright.bench import attention_peers as peers
 from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, random, tensor
+from tilewright.bench.draw import Draw
 
 # The order in memory of the batch, head and sequence axes.
 _LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3), "sbhd": (2, 0, 1, 3)}
@@ -125,6 +126,29 @@ def decode_cases() -> Iterator[Case]:
             yield _case("decode", replace(plain, biases=((1, 1, 1, keys),)), "float16")
     for dtype in FLOATS:
         yield _case("decode", Shape(heads=32, kv_heads=8, keys=8192), dtype, quick=True)
+
+
+def random_shape(draw: Draw, is_decode: bool, most_work: float = 2e9) -> Shape:
+    """The work is in multiply-adds for prefill, and a hundredth of it in elements of K for decode."""
+    d = draw.choice((32, 64, 64, 80, 96, 128, 128, 256))
+    while True:
+        kv_heads = draw.size(1, 32)
+        batch, heads = draw.size(1, 8), kv_heads * draw.choice((1, 1, 2, 3, 4, 7, 8))
+        rows = draw.choice((1, 1, 1, 1, 2, 4)) if is_decode else draw.size(5, 4096)
+        keys = draw.size(16, 32768) if is_decode or draw.chance(0.4) else rows
+        if (
+            heads <= 64
+            and batch * keys * d * (100 * kv_heads if is_decode else heads * rows) <= most_work
+        ):
+            break
+    causal = rows == keys and draw.chance(0.5)
+    biases = ((batch, 1, rows, keys),) if not causal and draw.chance(0.2) else ()
+    layout = draw.choice(("bhsd", "bhsd", "bshd", "sbhd"))
+    return Shape(batch, heads, kv_heads, rows, keys, d, causal, layout, biases)
+
+
+def random_case(family: str, draw: Draw) -> Case:
+    return _case(family, random_shape(draw, family == "decode"), draw.dtype())
 
 
 def own_case(text: str, dtype: str) -> Case:

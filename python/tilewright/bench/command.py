@@ -17,6 +17,7 @@ import tilewright as tw
 from tilewright import _native
 from tilewright.bench import attention, copy, elementwise, indexing, matmul, models, report, serving
 from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
+from tilewright.bench.draw import Draw
 from tilewright.bench.measure import Result, measure
 
 FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
@@ -32,6 +33,19 @@ FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "index": indexing.cases,
     "matmul": matmul.cases,
     "models": models.cases,
+}
+RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
+    "prefill": partial(attention.random_case, "prefill"),
+    "decode": partial(attention.random_case, "decode"),
+    "paged": serving.random_paged_case,
+    "packed": serving.random_packed_case,
+    "quantised": serving.random_quantised_case,
+    "backward": serving.random_backward_case,
+    "broadcast": partial(elementwise.random_case, "broadcast"),
+    "fuse": partial(elementwise.random_case, "fuse"),
+    "copy": copy.random_case,
+    "index": indexing.random_case,
+    "matmul": matmul.random_case,
 }
 
 
@@ -50,7 +64,22 @@ def _describe_machine() -> str:
     )
 
 
+def _sweep(arguments: argparse.Namespace) -> list[Case]:
+    if arguments.sweep < 1 or arguments.shape or not arguments.device.startswith("cpu"):
+        raise ValueError("--sweep: expected a positive count, the CPU, and no --shape")
+    if "models" in arguments.families:
+        raise ValueError("--sweep: models have no random cases")
+    return [
+        RANDOM_CASES[family](Draw(f"{arguments.seed} {family} {number}"))
+        for family in dict.fromkeys(arguments.families or RANDOM_CASES)
+        if family != "backward" or is_installed("PyTorch")
+        for number in range(arguments.sweep)
+    ]
+
+
 def _cases_and_method(arguments: argparse.Namespace) -> tuple[list[Any], Callable[..., Result]]:
+    if arguments.sweep is not None:
+        return _sweep(arguments), partial(measure, briefly=True)
     families = dict.fromkeys(arguments.families or (() if arguments.shape else FAMILIES))
     if arguments.device.startswith("cpu"):
         cases = [case for family in families for case in FAMILIES[family]()]
@@ -115,13 +144,15 @@ def run(arguments: argparse.Namespace) -> int:
         bar = progress.add_task("", total=len(cases))
         for case in cases:
             progress.update(bar, description=escape(f"{case.family} {case.name}"), refresh=True)
-            results.append(method(case, rounds=3 if arguments.quick else 5))
+            results.append(method(case, rounds=3 if arguments.quick or arguments.sweep else 5))
             progress.advance(bar)
             for peer in results[-1].wrong_peers:
                 console.print(
                     escape(f"{peer} is wrong on {case.name} {case.dtype} and is left out.")
                 )
 
+    if arguments.sweep:
+        results = report.worst_first(results)
     for family, some in report.by_family(results):
         console.print(report.table(family, some))
     for write, path in writers.items():

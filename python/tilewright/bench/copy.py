@@ -22,6 +22,7 @@ from tilewright.bench.case import (
     random,
     tensor,
 )
+from tilewright.bench.draw import Draw, spell
 
 _FACTOR = 0.37
 
@@ -125,6 +126,21 @@ def cases() -> Iterator[Case]:
     ]
     for copy in copies:
         size = int(np.prod(copy.shape)) // copy.step * numpy_dtype(copy.target).itemsize
-        name = f"{copy.name} {str(list(copy.shape)).replace(' ', '')}"
+        name = f"{copy.name} {spell(copy.shape)}"
         quick = copy.name == "transpose" or copy.shape == (3072, 4096)
         yield from memory_cases("copy", name, copy.target, partial(_prepare, copy), size, quick)
+
+
+def random_case(draw: Draw) -> Case:
+    kind = draw.choice(("cast", "permute", "permute", "step", "scale"))
+    shape = draw.shape(least_rank=2 if kind == "permute" else 1)
+    source = target = draw.dtype()
+    if kind == "cast":
+        source, target = draw.sample(FLOATS, 2)
+    axes = draw.axes(len(shape)) if kind == "permute" else None
+    step = draw.randint(2, 5) if kind == "step" else 1
+    detail = {"cast": f" from {source}", "permute": f" {spell(axes or ())}", "step": f" {step}"}
+    fresh = draw.chance(0.3)
+    name = f"{kind}{detail.get(kind, '')} {spell(shape)}{' fresh' if fresh else ''}"
+    copy = Copy(kind, shape, source, target, axes, step, scales=kind == "scale")
+    return Case("copy", name, target, partial(_prepare, copy, fresh))

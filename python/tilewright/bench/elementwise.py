@@ -15,12 +15,14 @@ from tilewright.bench.case import (
     Workload,
     empty,
     is_close,
+    is_installed,
     memory_cases,
     numpy_dtype,
     onnx_peer,
     random,
     tensor,
 )
+from tilewright.bench.draw import Draw, spell
 
 Shapes = Sequence[tuple[int, ...]]
 Peers = dict[str, Callable[[], Contender | None]]
@@ -69,8 +71,8 @@ def _sum_peers(inputs: list[Array], out: Array | None) -> Peers:
     def ggml_sum() -> Contender | None:
         from tilewright.bench.ggml_graph import Graph, ggml
 
-        # ggml broadcasts only the later operands, and has no notion of a fresh result.
-        if out is None or inputs[0].shape != out.shape:
+        # ggml broadcasts only the later operands, wants dense rows, and has no notion of a fresh result.
+        if out is None or inputs[0].shape != out.shape or not inputs[0].flags.c_contiguous:
             return None
         graph = Graph()
         total, *others = (graph.wrap(x[0]) for x in inputs)
@@ -105,9 +107,16 @@ def _gate_peers(inputs: list[Array], out: Array | None) -> Peers:
     }
 
 
-def _prepare(is_sum: bool, shapes: Shapes, dtype: str, fresh: bool) -> Workload:
+def _prepare(
+    is_sum: bool, shapes: Shapes, dtype: str, fresh: bool, order: Sequence[int] | None = None
+) -> Workload:
+    """`order` is that of the first operand's axes in memory."""
     generator = np.random.default_rng(0)
     inputs = [random(generator, shape, dtype) for shape in shapes]
+    if order:
+        inputs[0] = (
+            inputs[0].reshape([shapes[0][axis] for axis in order]).transpose(np.argsort(order))
+        )
     wide = [x.astype(np.float32) for x in inputs]
     exact = reduce(np.add, wide) if is_sum else wide[0] / (1 + np.exp(-wide[1])) + wide[2]
     expected = exact.astype(numpy_dtype(dtype))
@@ -125,12 +134,57 @@ def _prepare(is_sum: bool, shapes: Shapes, dtype: str, fresh: bool) -> Workload:
 def _cases(family: str, all_shapes: tuple[Shapes, ...]) -> Iterator[Case]:
     for shapes in all_shapes:
         shape = np.broadcast_shapes(*shapes)
-        name = f"{list(shape)} from {len(shapes)}".replace(", ", ",")
+        name = f"{spell(shape)} from {len(shapes)}"
         for dtype in FLOATS:
             prepare = partial(_prepare, family == "broadcast", shapes, dtype)
             size = int(np.prod(shape)) * numpy_dtype(dtype).itemsize
             quick = shapes is SUMS[2] and dtype == "float16"
             yield from memory_cases(family, name, dtype, prepare, size, quick)
+
+
+def _function(name: str, shape: tuple[int, ...], dtype: str, fresh: bool) -> Workload:
+    import torch
+
+    x = random(np.random.default_rng(0), shape, dtype)
+    if name in ("log", "sqrt"):
+        x[...] = np.abs(x) + 0.1
+    out = None if fresh else empty(shape, dtype)
+    keywords = {} if out is None else {"out": tensor(out)}
+    stock = torch.nn.functional.gelu if name == "gelu" else getattr(torch, name)
+    expected = stock(tensor(x).float()).numpy().astype(x.dtype)
+    return Workload(
+        ours=Contender(partial(getattr(tw, name), tensor(x), **keywords)),
+        peers={
+            "PyTorch": lambda: Contender(partial(stock, tensor(x), **keywords)),
+            "ONNX Runtime": partial(onnx_peer, [(name.capitalize(), "x0 y", {})], [x], out),
+        },
+        is_right=is_close(expected, 1e-5 if dtype == "float32" else 0.02),
+        ceiling="copy",
+        bytes=2 * x.nbytes,
+    )
+
+
+def random_case(family: str, draw: Draw) -> Case:
+    shape, dtype, fresh = (1, *draw.shape()), draw.dtype(), draw.chance(0.3)
+    suffix = " fresh" if fresh else ""
+    if family == "fuse" and draw.chance(0.6) and is_installed("PyTorch"):
+        name = draw.choice(("exp", "log", "sqrt", "tanh", "sigmoid", "gelu", "abs"))
+        prepare = partial(_function, name, shape, dtype, fresh)
+        return Case(family, f"{name} {spell(shape[1:])}{suffix}", dtype, prepare)
+
+    def part() -> tuple[int, ...]:
+        return tuple(size if draw.chance(0.5) else 1 for size in shape)
+
+    shapes = (
+        [shape, part(), part()][: draw.randint(2, 3)]
+        if family == "broadcast"
+        else [shape, shape, part()]
+    )
+    order = (0, *(axis + 1 for axis in draw.axes(len(shape) - 1))) if draw.chance(0.2) else None
+    name = " ".join(spell(each[1:]) for each in shapes)
+    name += f" order {spell([axis - 1 for axis in order[1:]])}" if order else ""
+    prepare = partial(_prepare, family == "broadcast", shapes, dtype, fresh, order)
+    return Case(family, name + suffix, dtype, prepare)
 
 
 broadcast_cases = partial(_cases, "broadcast", SUMS)

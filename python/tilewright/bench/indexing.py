@@ -1,5 +1,6 @@
 """The `index` cases, against PyTorch and ONNX Runtime."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -21,6 +22,9 @@ from tilewright.bench.case import (
     random,
     tensor,
 )
+from tilewright.bench.draw import Draw, spell
+
+Sizes = tuple[int, ...]
 
 
 def _workload(
@@ -59,18 +63,19 @@ def _workload(
 
 
 def _scatter(
-    shape: tuple[int, int], updates: tuple[int, int], dim: int, adds: bool, dtype: str, fresh: bool
+    shape: Sizes, updates: Sizes, dim: int, dtype: str, fresh: bool, adds: bool = False
 ) -> Workload:
     generator = np.random.default_rng(0)
     x, src = random(generator, shape, dtype), random(generator, updates, dtype)
     if adds:
         index = generator.integers(shape[dim], size=updates)
     else:
+        sizes = list(updates)
+        count = sizes.pop(dim)
         lanes = [
-            generator.choice(shape[dim], updates[dim], replace=False)
-            for _ in range(updates[1 - dim])
+            generator.choice(shape[dim], count, replace=False) for _ in range(math.prod(sizes))
         ]
-        index = np.stack(lanes, axis=1 - dim)
+        index = np.ascontiguousarray(np.moveaxis(np.reshape(lanes, (*sizes, count)), -1, dim))
     places: list[Array] = list(np.indices(updates, sparse=True))
     places[dim] = index
     expected = x.astype(np.float32) if adds else x.copy()
@@ -90,10 +95,9 @@ def _scatter(
     )
 
 
-def _gather(n: int, dim: int, dtype: str, fresh: bool) -> Workload:
+def _gather(shape: Sizes, picks: Sizes, dim: int, dtype: str, fresh: bool) -> Workload:
     generator = np.random.default_rng(0)
-    x = random(generator, (512, 32, n // 256), dtype)
-    index = generator.integers(x.shape[dim], size=[size // 2 for size in x.shape])
+    x, index = random(generator, shape, dtype), generator.integers(shape[dim], size=picks)
     places: list[Array] = list(np.indices(index.shape, sparse=True))
     places[dim] = index
     expected = x[tuple(places)]
@@ -108,23 +112,24 @@ def _gather(n: int, dim: int, dtype: str, fresh: bool) -> Workload:
     )
 
 
-def _embedding(dtype: str, fresh: bool) -> Workload:
+def _select(shape: Sizes, picks: Sizes, dim: int, dtype: str, fresh: bool) -> Workload:
     generator = np.random.default_rng(0)
-    x, index = random(generator, (50000, 1024), dtype), generator.integers(50000, size=32768)
-    expected = x[index]
+    x, index = random(generator, shape, dtype), generator.integers(shape[dim], size=picks[dim])
+    expected = x.take(index, dim)
     return _workload(
-        "index_select", ("Gather", {}), [x, index], 0, expected, fresh, 2 * expected.nbytes
+        "index_select", ("Gather", {}), [x, index], dim, expected, fresh, 2 * expected.nbytes
     )
 
 
-def _row_sum(fresh: bool) -> Workload:
+def _add_slices(shape: Sizes, updates: Sizes, dim: int, dtype: str, fresh: bool) -> Workload:
     generator = np.random.default_rng(0)
-    x, src = random(generator, (556416, 80), "float32"), random(generator, (481385, 80), "float32")
-    index = generator.integers(len(x), size=len(src))
-    expected = x.copy()
-    np.add.at(expected, index, src)
+    x, src = random(generator, shape, dtype), random(generator, updates, dtype)
+    index = generator.integers(shape[dim], size=updates[dim])
+    expected = x.astype(np.float32)
+    np.add.at(expected.swapaxes(0, dim), index, src.swapaxes(0, dim).astype(np.float32))
+    moved = 2 * x.nbytes + src.nbytes
     return _workload(
-        "index_add", None, [x, index, src], 0, expected, fresh, 2 * x.nbytes + src.nbytes
+        "index_add", None, [x, index, src], dim, expected.astype(x.dtype), fresh, moved
     )
 
 
@@ -158,33 +163,42 @@ def cases() -> Iterator[Case]:
         # Half-precision dtypes take turns: these ops only move their bits.
         for dtype in ("float32", FLOATS[i % 2]):
             for dim in range(3):
+                name = f"gather n={n} dim {dim}"
+                gather = partial(_gather, (512, 32, n // 256), (256, 16, n // 512), dim, dtype)
                 quick = i == 8 and dtype == "float32"
-                yield Case(
-                    "index",
-                    f"gather n={n} dim {dim} fresh",
-                    dtype,
-                    partial(_gather, n, dim, dtype, True),
-                    quick,
-                )
+                yield Case("index", f"{name} fresh", dtype, partial(gather, True), quick)
                 if i % 5 == 0:
-                    yield Case(
-                        "index",
-                        f"gather n={n} dim {dim}",
-                        dtype,
-                        partial(_gather, n, dim, dtype, False),
-                    )
+                    yield Case("index", name, dtype, partial(gather, False))
             for dim in range(2):
-                prepare = partial(_scatter, (1024, n), (64, n // 16), dim, False, dtype)
+                name = f"sparse scatter n={n} dim {dim}"
+                scatter = partial(_scatter, (1024, n), (64, n // 16), dim, dtype)
                 size = 1024 * n * numpy_dtype(dtype).itemsize
-                yield from memory_cases(
-                    "index", f"sparse scatter n={n} dim {dim}", dtype, prepare, size
-                )
+                yield from memory_cases("index", name, dtype, scatter, size)
     square = (2048, 2048)
     for dtype in FLOATS:
         for dim in range(2):
             for name, adds in (("dense scatter", False), ("dense scatter-sum", True)):
-                prepare = partial(_scatter, square, square, dim, adds, dtype)
-                yield Case("index", f"{name} dim {dim}", dtype, partial(prepare, False))
-        yield from memory_cases("index", "embedding", dtype, partial(_embedding, dtype), 1 << 26)
+                dense = partial(_scatter, square, square, dim, dtype, False, adds)
+                yield Case("index", f"{name} dim {dim}", dtype, dense)
+        embedding = partial(_select, (50000, 1024), (32768, 1024), 0, dtype)
+        yield from memory_cases("index", "embedding", dtype, embedding, 1 << 26)
         yield Case("index", "nll_loss", dtype, partial(_nll_loss, dtype))
-    yield Case("index", "row sum", "float32", partial(_row_sum, False))
+    row_sum = partial(_add_slices, (556416, 80), (481385, 80), 0, "float32", False)
+    yield Case("index", "row sum", "float32", row_sum)
+
+
+def random_case(draw: Draw) -> Case:
+    ops: dict[str, Callable[..., Workload]] = {
+        "gather": _gather,
+        "scatter": _scatter,
+        "scatter-sum": partial(_scatter, adds=True),
+        "index_select": _select,
+        "index_add": _add_slices,
+    }
+    op, dtype, fresh = draw.choice(list(ops)), draw.dtype(), draw.chance(0.5)
+    shape = draw.shape(most=5e5 if op == "scatter" else 4e6)
+    dim = draw.randrange(len(shape))
+    count = draw.size(max(shape[dim] / 16, 1), shape[dim] * (1 if op == "scatter" else 2))
+    picks = (*shape[:dim], count, *shape[dim + 1 :])
+    name = f"{op} {spell(shape)} dim {dim}, {count} indices{' fresh' if fresh else ''}"
+    return Case("index", name, dtype, partial(ops[op], shape, picks, dim, dtype, fresh))

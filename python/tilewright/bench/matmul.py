@@ -7,6 +7,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, empty, random, tensor
+from tilewright.bench.draw import Draw
 
 _MOST_MEMORY_BOUND_ROWS = 4
 
@@ -55,6 +56,11 @@ def _prepare(m: int, n: int, k: int, is_by_columns: bool, dtype: str) -> Workloa
     )
 
 
+def _case(m: int, n: int, k: int, is_by_columns: bool, dtype: str, quick: bool = False) -> Case:
+    name = f"{m}x{k} by {k}x{n}" + (", weights [k, n]" if is_by_columns else "")
+    return Case("matmul", name, dtype, partial(_prepare, m, n, k, is_by_columns, dtype), quick)
+
+
 def cases() -> Iterator[Case]:
     for m, n, k, is_by_columns in (
         (1024, 2048, 2048, False),
@@ -64,9 +70,11 @@ def cases() -> Iterator[Case]:
         (1, 14336, 4096, False),
         (1, 14336, 4096, True),
     ):
-        name = f"{m}x{k} by {k}x{n}" + (", weights [k, n]" if is_by_columns else "")
         for dtype in FLOATS:
-            quick = m == 512 and dtype == "bfloat16"
-            yield Case(
-                "matmul", name, dtype, partial(_prepare, m, n, k, is_by_columns, dtype), quick
-            )
+            yield _case(m, n, k, is_by_columns, dtype, quick=m == 512 and dtype == "bfloat16")
+
+
+def random_case(draw: Draw) -> Case:
+    n, k = draw.size(16, 8192), draw.size(16, 4096)
+    m = 1 if draw.chance(0.25) else draw.size(2, min(2048, 5e8 / (n * k)))
+    return _case(m, n, k, draw.chance(0.3), draw.dtype())

@@ -79,15 +79,15 @@ def _wait_for_pools_to_sleep() -> None:
             return
 
 
-def take_turn(call: Callable[[], object]) -> float:
+def take_turn(call: Callable[[], object], seconds: float = _TURN_SECONDS) -> float:
     """The median time of one call. A short call first runs untimed, to warm everything up."""
     _wait_for_pools_to_sleep()
     start = time.perf_counter()
     call()
-    if (first := time.perf_counter() - start) > 10 * _TURN_SECONDS:
+    if (first := time.perf_counter() - start) > 10 * seconds:
         return first
     times: list[float] = []
-    deadline = time.perf_counter() + _TURN_SECONDS
+    deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or not times:
         call()
         times.append(time.perf_counter() - start)
@@ -104,9 +104,12 @@ def _passes(workload: Workload, contender: Contender) -> bool:
     return is_right
 
 
-def measure(case: Case, rounds: int) -> Result:
+def measure(case: Case, rounds: int, briefly: bool = False) -> Result:
+    """`briefly` takes short turns, and leaves out torch.compile, which builds for seconds."""
     workload = case.prepare()
-    made = {peer: make() for peer, make in workload.peers.items() if is_installed(peer)}
+    turn = _TURN_SECONDS / (4 if briefly else 1)
+    wanted = [peer for peer in workload.peers if not (briefly and peer == "torch.compile")]
+    made = {peer: workload.peers[peer]() for peer in wanted if is_installed(peer)}
     contenders = {OURS: workload.ours} | {peer: made for peer, made in made.items() if made}
     wrong = [name for name, contender in contenders.items() if not _passes(workload, contender)]
     if OURS in wrong:
@@ -116,12 +119,14 @@ def measure(case: Case, rounds: int) -> Result:
     peers = [name for name in calls if name != OURS]
     probe, probe_work = _probe(workload.ceiling)
     times: dict[str, list[float]] = {name: [] for name in calls}
-    ceilings = []
+    ceilings: list[float] = []
     for _ in range(rounds):
-        ceilings.append(probe_work / take_turn(probe))
+        ceilings.append(
+            ceilings[0] if briefly and ceilings else probe_work / take_turn(probe, turn)
+        )
         for name, call in calls.items():
             with contenders[name].around():
-                times[name].append(take_turn(call))
+                times[name].append(take_turn(call, turn))
         best = min((min(times[peer]) for peer in peers), default=0)
         calls = {n: c for n, c in calls.items() if n == OURS or min(times[n]) < _HOPELESS * best}
 

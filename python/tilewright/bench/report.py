@@ -4,6 +4,7 @@ import csv
 import json
 from dataclasses import asdict
 from itertools import groupby
+from math import inf
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -40,6 +41,15 @@ def _cells(result: Result) -> list[str]:
 
 def by_family(results: list[Result]) -> list[tuple[str, list[Result]]]:
     return [(family, list(some)) for family, some in groupby(results, lambda r: r.family)]
+
+
+def worst_first(results: list[Result]) -> list[Result]:
+    """Within each family."""
+    return [
+        result
+        for _, some in by_family(results)
+        for result in sorted(some, key=lambda r: r.speedup or inf)
+    ]
 
 
 def _title(family: str, results: list[Result]) -> str:

@@ -1,6 +1,7 @@
 """The `paged`, `packed`, `quantised` and `backward` cases."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.bench.attention import Shape, is_right, random_inputs
+from tilewright.bench.attention import Shape, is_right, random_inputs, random_shape
 from tilewright.bench.attention_peers import Inputs
 from tilewright.bench.case import (
     FLOATS,
@@ -23,6 +24,7 @@ from tilewright.bench.case import (
     random,
     tensor,
 )
+from tilewright.bench.draw import Draw
 
 _PAGE_SIZE = 16
 
@@ -75,11 +77,17 @@ def paged_cases() -> Iterator[Case]:
             yield Case("paged", str(shape), "float16", partial(_paged, shape, "float16"))
 
 
-def _packed(causal: bool, dtype: str) -> Workload:
+def random_paged_case(draw: Draw) -> Case:
+    shape, dtype = random_shape(draw, is_decode=True), draw.dtype()
+    layout = "bhsd" if shape.layout == "bhsd" else "bshd"
+    shape = replace(shape, keys=shape.keys // _PAGE_SIZE * _PAGE_SIZE, layout=layout, biases=())
+    return Case("paged", str(shape), dtype, partial(_paged, shape, dtype))
+
+
+def _packed(lengths: Array, heads: int, d: int, causal: bool, dtype: str) -> Workload:
     generator = np.random.default_rng(0)
-    lengths = np.array([5, 512, *generator.integers(5, 513, 14)])
     real = np.arange(lengths.max()) < lengths[:, None]
-    padded = [random(generator, (*real.shape, 12, 64), dtype) for _ in "qkv"]
+    padded = [random(generator, (*real.shape, heads, d), dtype) for _ in "qkv"]
     q, k, v = (array[real] for array in padded)
     offsets = np.array([0, *accumulate(lengths)])
 
@@ -108,15 +116,28 @@ def _packed(causal: bool, dtype: str) -> Workload:
         is_right=is_packed_right,
         ceiling="FMA",
         bytes=4 * q.nbytes,
-        flops=4 * 12 * 64 * float((lengths**2).sum()) / (2 if causal else 1),
+        flops=4 * heads * d * float((lengths**2).sum()) / (2 if causal else 1),
     )
 
 
+def _packed_case(lengths: list[int], heads: int, d: int, causal: bool, dtype: str) -> Case:
+    name = f"{len(lengths)} sequences of {min(lengths)} to {max(lengths)}, {heads} heads, d={d}"
+    prepare = partial(_packed, np.array(lengths), heads, d, causal, dtype)
+    return Case("packed", name + (", causal" if causal else ""), dtype, prepare)
+
+
 def packed_cases() -> Iterator[Case]:
+    lengths = [5, 512, *np.random.default_rng(0).integers(5, 513, 14).tolist()]
     for causal in (False, True):
-        name = "16 sequences of 5 to 512, 12 heads, d=64" + (", causal" if causal else "")
         for dtype in FLOATS:
-            yield Case("packed", name, dtype, partial(_packed, causal, dtype))
+            yield _packed_case(lengths, 12, 64, causal, dtype)
+
+
+def random_packed_case(draw: Draw) -> Case:
+    longest = draw.size(16, 512)
+    lengths = [draw.randint(1, longest) for _ in range(draw.size(2, 16))]
+    heads, d = draw.size(1, 12), draw.choice((32, 64, 80, 128))
+    return _packed_case(lengths, heads, d, draw.chance(0.5), draw.dtype())
 
 
 def _quantised(shape: Shape, blocks: str) -> Workload:
@@ -146,6 +167,13 @@ def quantised_cases() -> Iterator[Case]:
     for shape in (Shape(heads=32, kv_heads=8, keys=32768), Shape(heads=32, kv_heads=32, keys=4096)):
         for blocks in ("q8_0", "q4_0"):
             yield Case("quantised", str(shape), blocks, partial(_quantised, shape, blocks))
+
+
+def random_quantised_case(draw: Draw) -> Case:
+    shape = random_shape(draw, is_decode=True)
+    shape = replace(shape, d=shape.d // 32 * 32, layout="bhsd", biases=())
+    blocks = draw.choice(("q8_0", "q4_0"))
+    return Case("quantised", str(shape), blocks, partial(_quantised, shape, blocks))
 
 
 def _backward(shape: Shape, dtype: str) -> Workload:
@@ -186,3 +214,8 @@ def backward_cases() -> Iterator[Case]:
     ):
         for dtype in FLOATS if is_installed("PyTorch") else ():
             yield Case("backward", str(shape), dtype, partial(_backward, shape, dtype))
+
+
+def random_backward_case(draw: Draw) -> Case:
+    shape, dtype = replace(random_shape(draw, False, most_work=3e8), biases=()), draw.dtype()
+    return Case("backward", str(shape), dtype, partial(_backward, shape, dtype))

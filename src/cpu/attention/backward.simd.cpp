@@ -40,8 +40,8 @@ struct QueryRows {
   float* tiles = nullptr;  // [tile][stride][kTileWidth]
 };
 
-struct Buffers {
-  Buffers(const AttentionProblem& problem, std::byte* scratch) {
+struct BackwardBuffers {
+  BackwardBuffers(const AttentionProblem& problem, std::byte* scratch) {
     Carver carver(scratch);
     q = QueryRows(carver, problem.d);
     grad_out = QueryRows(carver, problem.dv);
@@ -248,7 +248,7 @@ class Backward {
 
   // P and dS of one tile of queries, for the first `count` keys.
   void compute_grad_scores(Range tile, const ScoreRules& rules, int64_t count) const {
-    const Buffers in = buffers_;
+    const BackwardBuffers in = buffers_;
     store_product({in.k, in.q.stride, 1}, {in.q.tile(tile.begin), kTileWidth},
                   {in.scores, kTileWidth}, {count, tile.size(), problem_.d}, problem_.scale);
     if (problem_.softcap != 0) compute_slopes(tile, count);
@@ -348,7 +348,7 @@ class Backward {
   Sequence sequence_;
   const BackwardBlock& block_;
   int64_t count_;
-  Buffers buffers_;
+  BackwardBuffers buffers_;
   Query queries_[kQueries];
   // A weight is e^(score - shift) · factor.
   float shifts_[kQueries] = {};
@@ -359,7 +359,7 @@ class Backward {
 }  // namespace
 
 int64_t backward_scratch_bytes(const AttentionProblem& problem) {
-  return Buffers(problem, nullptr).bytes;
+  return BackwardBuffers(problem, nullptr).bytes;
 }
 
 void add_block_gradients(const AttentionBackwardProblem& problem, const BackwardBlock& block,

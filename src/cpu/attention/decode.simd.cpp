@@ -15,12 +15,12 @@ TW_TARGET_BEGIN
 namespace {
 
 // At d = dv = 128, Q, the scores and the sums of this many queries take 24 KiB of the L1 cache.
-constexpr int64_t kMaxQueries = 16;
+constexpr int64_t kDecodeQueries = 16;
 // A second strip in flight covers the TLB miss at the start of a page of the cache.
 constexpr int kStripsAhead = 2;
 
-struct Buffers {
-  Buffers(const AttentionProblem& problem, int64_t queries, std::byte* scratch) {
+struct DecodeBuffers {
+  DecodeBuffers(const AttentionProblem& problem, int64_t queries, std::byte* scratch) {
     Carver carver(scratch);
     q.stride = round_up(problem.d, kLanes);
     q.data = carver.take<float>(queries * q.stride);
@@ -84,7 +84,7 @@ class Decode {
       sequence_.list_queries(block_.kv_heads.begin + head, block_.queries,
                              queries_ + head * per_head_);
     }
-    int64_t offsets[kMaxQueries];
+    int64_t offsets[kDecodeQueries];
     for (int64_t query = 0; query < count_; ++query) offsets[query] = q.offset(queries_[query]);
     load_rows({q.data, offsets, count_, problem_.d, q.column_stride, q.dtype}, buffers_.q.data,
               buffers_.q.stride);
@@ -212,27 +212,27 @@ class Decode {
   int64_t per_head_;
   int64_t count_;
   SoftmaxStates states_;
-  Buffers buffers_;
-  Query queries_[kMaxQueries];
+  DecodeBuffers buffers_;
+  Query queries_[kDecodeQueries];
   int64_t staged_offsets_[kStripRows];
 };
 
-int64_t scratch_bytes(const AttentionProblem& problem, int64_t queries) {
-  return Buffers(problem, queries, nullptr).bytes;
+int64_t decode_scratch_bytes(const AttentionProblem& problem, int64_t queries) {
+  return DecodeBuffers(problem, queries, nullptr).bytes;
 }
 
-void run(const Sequence& sequence, const Block& block, HiddenValues hidden, SoftmaxStates states,
-         std::byte* scratch) {
+void run_decode(const Sequence& sequence, const Block& block, HiddenValues hidden,
+                SoftmaxStates states, std::byte* scratch) {
   Decode(sequence, block, hidden, states, scratch).run();
 }
 
 }  // namespace
 
-const BlockKernel kDecodeKernel{.max_queries = kMaxQueries,
+const BlockKernel kDecodeKernel{.max_queries = kDecodeQueries,
                                 .query_step = 1,
                                 .min_split_keys = 256,
                                 .spans_heads = true,
-                                .scratch_bytes = scratch_bytes,
-                                .run = run};
+                                .scratch_bytes = decode_scratch_bytes,
+                                .run = run_decode};
 
 TW_TARGET_END

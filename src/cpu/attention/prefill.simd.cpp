@@ -17,7 +17,7 @@ namespace {
 
 // At d = dv = 128, Q and the sums of this many queries take 384 KiB: they stay in most L2 caches,
 // and converting K and V costs about 2% of the time.
-constexpr int64_t kMaxQueries = 384;
+constexpr int64_t kPrefillQueries = 384;
 
 // The running softmax of one tile of queries.
 struct Running {
@@ -27,8 +27,8 @@ struct Running {
 };
 
 template <class Product>
-struct Buffers {
-  Buffers(const AttentionProblem& problem, int64_t query_count, std::byte* scratch)
+struct PrefillBuffers {
+  PrefillBuffers(const AttentionProblem& problem, int64_t query_count, std::byte* scratch)
       : depth(ceil_div(problem.d, Product::kDepth)),
         q_size(round_up(depth, kLanes) * kTileWidth),
         out_size(round_up(problem.dv, 16) * kTileWidth),
@@ -205,7 +205,7 @@ class Prefill {
   template <int Vectors>
   [[gnu::noinline]] void compute_scores(int64_t tile, int64_t skipped, int64_t count,
                                         float* block_max) const {
-    const Buffers<Product> in = buffers_;
+    const PrefillBuffers<Product> in = buffers_;
     std::fill_n(block_max, kTileWidth, kLowestFloat);
     Accumulators<Vectors> tile_sums;
     for (int64_t key = 0; key < count; key += tile_sums.kHeight) {
@@ -288,7 +288,7 @@ class Prefill {
   template <int Vectors>
   [[gnu::noinline]] void add_weighted_values(int64_t tile, int64_t skipped, int64_t count,
                                              const float* rescale) const {
-    const Buffers<Product> in = buffers_;
+    const PrefillBuffers<Product> in = buffers_;
     Accumulators<Vectors> tile_sums;
     for (int64_t column = 0; column < problem_.dv; column += tile_sums.kHeight) {
       tile_sums.template multiply<Product>(in.v + skipped * in.v_stride + column, 1,
@@ -328,13 +328,13 @@ class Prefill {
   bool guarded_;
   int64_t count_;
   int64_t tiles_;
-  Buffers<Product> buffers_;
+  PrefillBuffers<Product> buffers_;
   bool set_aside_[kKeyBlock] = {};
 };
 
 template <class Product>
 int64_t scratch_bytes(const AttentionProblem& problem, int64_t queries) {
-  return Buffers<Product>(problem, queries, nullptr).bytes;
+  return PrefillBuffers<Product>(problem, queries, nullptr).bytes;
 }
 
 template <class Product>
@@ -344,7 +344,7 @@ void run(const Sequence& sequence, const Block& block, HiddenValues hidden, Soft
 }
 
 template <class Product>
-constexpr BlockKernel kKernel{.max_queries = kMaxQueries,
+constexpr BlockKernel kKernel{.max_queries = kPrefillQueries,
                               .query_step = kLanes,
                               .min_split_keys = 512,
                               .spans_heads = false,

@@ -22,7 +22,7 @@ TW_INLINE V integer_power(V base, V exponent) {
     result = (left & 1) != 0 ? result * square : result;
     square *= square;
   }
-  return (exponent < 0) & (base != 1) & (base != -1) ? V{} : bit_cast<V>(result);
+  return ((exponent < 0) & (base != 1) & (base != -1)) ? V{} : bit_cast<V>(result);
 }
 
 template <Op Which, class V>

@@ -14,9 +14,9 @@ TW_INLINE T join(T old, T value) {
     return {static_cast<std::uint8_t>(is_any ? (old.byte | value.byte) != 0
                                              : (old.byte != 0) & (value.byte != 0))};
   } else if constexpr (How == Reduce::amin) {
-    return (value < old) | (value != value) ? value : old;
+    return ((value < old) | (value != value)) ? value : old;
   } else if constexpr (How == Reduce::amax) {
-    return (value > old) | (value != value) ? value : old;
+    return ((value > old) | (value != value)) ? value : old;
   } else {
     // Unsigned arithmetic wraps, where signed overflow would be undefined.
     using Wide = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;

@@ -9,17 +9,17 @@ TW_TARGET_BEGIN
 namespace {
 
 // This many rows of a share a pass over b.
-constexpr int64_t kMaxRows = 16;
+constexpr int64_t kPassRows = 16;
 // Where b lies by rows, this many sums are kept at once, so that it is read in long runs.
 constexpr int64_t kMaxSums = 8192;
 
 constexpr int64_t most_columns(int64_t rows) { return round_down(kMaxSums / rows, 64); }
 
-// Computes some columns of at most kMaxRows rows of the result.
+// Computes some columns of at most kPassRows rows of the result.
 class Pass {
  public:
   static int64_t scratch_bytes(const MatmulProblem& problem) {
-    const int64_t rows = std::min(problem.m, kMaxRows);
+    const int64_t rows = std::min(problem.m, kPassRows);
     return rows * (padded_stride(problem.k) + padded_stride(most_columns(1))) *
            int64_t{sizeof(float)};
   }
@@ -104,11 +104,11 @@ class Pass {
 }  // namespace
 
 void multiply_few_rows(const MatmulProblem& problem, Context& context) {
-  const int64_t row_blocks = ceil_div(problem.m, kMaxRows);
+  const int64_t row_blocks = ceil_div(problem.m, kPassRows);
   const int64_t passes = element_count(problem.batch) * row_blocks;
   const double nanoseconds = static_cast<double>(passes) * static_cast<double>(problem.n) *
                              static_cast<double>(problem.k + 8) *
-                             static_cast<double>(std::min(problem.m, kMaxRows) + 3) / 40;
+                             static_cast<double>(std::min(problem.m, kPassRows) + 3) / 40;
   const int workers = workers_for(context, nanoseconds);
   const bool is_long = nanoseconds > workers * 1e6 && !Product(problem, 0).b.lies_by_rows();
   const int64_t pieces = ceil_div(workers * (is_long ? 4 : 1), passes);
@@ -120,7 +120,7 @@ void multiply_few_rows(const MatmulProblem& problem, Context& context) {
   run_tasks(context, workers, passes * column_blocks, [&](int64_t task, int worker) {
     const int64_t pass = task / column_blocks;
     const Product product(problem, pass / row_blocks);
-    Pass(product, piece({0, problem.m}, kMaxRows, pass % row_blocks), problem.k,
+    Pass(product, piece({0, problem.m}, kPassRows, pass % row_blocks), problem.k,
          scratch.data() + worker * bytes)
         .run(piece({0, problem.n}, step, task % column_blocks));
   });

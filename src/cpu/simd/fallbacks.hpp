@@ -36,5 +36,10 @@ TW_INLINE F32 multiply_add_bf16(F32 a, F32 b, F32 sum) {
          bit_cast<F32>(x << 16) * bit_cast<F32>(y << 16);
 }
 
+// Stores to aligned addresses that bypass the cache, and the fence that ends a run of them.
+TW_INLINE void store_streaming(void* destination, U32 value) { store_bits(destination, value); }
+TW_INLINE void stream_16(void* destination, Bytes16 value) { store_bits(destination, value); }
+TW_INLINE void finish_streaming() {}
+
 }  // namespace fallback
 TW_TARGET_END

@@ -203,10 +203,10 @@ TW_INLINE F32 pow(F32 x, F32 y) {
     const F32 size = min(splat(0x1p23F), magnitude_of(value));
     return (size + 0x1p23F) - 0x1p23F == size;
   };
-  result = (magnitude_of(x) == 1) & (y == y) ? splat(1) : result;
-  result = is_whole(y) & ~is_whole(y * 0.5F) ? with_sign_of(result, x) : result;
-  result = (x < 0) & (x != -kInfinity) & ~is_whole(y) ? splat(NAN) : result;
-  return (y == 0) | (x == 1) ? splat(1) : result;
+  result = ((magnitude_of(x) == 1) & (y == y)) ? splat(1) : result;
+  result = (is_whole(y) & ~is_whole(y * 0.5F)) ? with_sign_of(result, x) : result;
+  result = ((x < 0) & (x != -kInfinity) & ~is_whole(y)) ? splat(NAN) : result;
+  return ((y == 0) | (x == 1)) ? splat(1) : result;
 }
 
 TW_TARGET_END

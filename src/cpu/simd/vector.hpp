@@ -16,7 +16,7 @@
 
 // Instructions are enabled by pragma, not by compiler flag. So inline functions from outside the
 // marked regions stay baseline code, and it does not matter which copy of one the linker keeps.
-#ifndef TW_TARGET_FEATURES
+#if !defined(TW_TARGET_FEATURES) || defined(TW_EMULATED_TARGET)
 #define TW_ENABLE_FEATURES
 #define TW_DISABLE_FEATURES
 #elif defined(__clang__)
@@ -38,8 +38,11 @@
 #define TW_INLINE [[gnu::always_inline]] inline
 #define TW_INLINE_LAMBDA __attribute__((always_inline))
 
-// Arrays of vectors stay in registers only if every loop over them is unrolled.
-#ifdef __clang__
+// Arrays of vectors stay in registers only if every loop over them is unrolled. Builds that only
+// check results do without, and compile much sooner.
+#ifdef TW_ROLLED_LOOPS
+#define TW_UNROLL
+#elif defined(__clang__)
 #define TW_UNROLL TW_PRAGMA(unroll)
 #else
 #define TW_UNROLL TW_PRAGMA(GCC unroll 64)

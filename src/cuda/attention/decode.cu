@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
 }
 
 template <class T, int Queries, int Chunks = 1>
-void start(const Queue& queue, const AttentionJob& job) {
+void start_decode(const Queue& queue, const AttentionJob& job) {
   constexpr int64_t kBytes = kBlockBytes + sizeof(typename Decode<T, Queries, Chunks>::Shared);
   queue.start(decode_kernel<T, Queries, Chunks>, {job.blocks(), kAttentionThreads, kBytes}, job);
 }
@@ -182,9 +182,9 @@ int decode_queries(const AttentionJob& job) {
 }
 
 void launch_decode(const Queue& queue, const AttentionJob& job) {
-  if (has_wide_heads(job)) return start<Any, 1, 3>(queue, job);
+  if (has_wide_heads(job)) return start_decode<Any, 1, 3>(queue, job);
   const auto start_with = [&]<class T>() {
-    job.tile == 1 ? start<T, 1>(queue, job) : start<T, kAttentionWarps>(queue, job);
+    job.tile == 1 ? start_decode<T, 1>(queue, job) : start_decode<T, kAttentionWarps>(queue, job);
   };
   const auto dtype = static_cast<DType>(job.k.dtype);
   const bool is_plain = job.k.is_aligned != 0 && job.v.is_aligned != 0 &&

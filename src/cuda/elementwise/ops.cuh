@@ -48,8 +48,8 @@ TW_OUT_OF_LINE T compute_slowly(Op op, T a, T b) {
 template <class T, class Apply>
 TW_DEVICE void visit_op(Op op, Apply apply) {
   // Unsigned arithmetic wraps, where signed overflow would be undefined.
-  using Wrapping =
-      std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
+  using Wrapping = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
+                                               std::type_identity<T>>::type;
   // clang-format off
   switch (op) {
     case Op::add: return apply([](T a, T b) { return T(Wrapping(a) + Wrapping(b)); });

@@ -1,5 +1,5 @@
 // Any CPU: 16-byte vectors, which the compiler maps to whatever the baseline has.
-// This file also documents the primitives that every target supplies.
+// With fallbacks.hpp, this file also documents the primitives that every target supplies.
 #pragma once
 
 #include <cmath>
@@ -15,11 +15,14 @@ inline bool runs_here() { return true; }
 
 TW_TARGET_BEGIN
 
+using fallback::finish_streaming;
 using fallback::has_bf16_products;
 using fallback::load_first_bytes;
 using fallback::multiply_add_bf16;
 using fallback::scale_by_power_of_two;
 using fallback::store_first_bytes;
+using fallback::store_streaming;
+using fallback::stream_16;
 
 // a·b + c, rounded once if the target can.
 TW_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
@@ -72,10 +75,5 @@ TW_INLINE U16 to_float16(F32 value) {
   result = magnitude > 0x7f800000 ? 0x7e00 : result;
   return narrow(bit_cast<U32>(result) | ((raw >> 16) & 0x8000U));
 }
-
-// Stores to aligned addresses that bypass the cache, and the fence that ends a run of them.
-TW_INLINE void store_streaming(void* destination, U32 value) { store_bits(destination, value); }
-TW_INLINE void stream_16(void* destination, Bytes16 value) { store_bits(destination, value); }
-TW_INLINE void finish_streaming() {}
 
 TW_TARGET_END

@@ -18,7 +18,7 @@ inline bool runs_here() {
 inline bool has_bf16_products() { return __builtin_cpu_supports("avx512bf16"); }
 }  // namespace tilewright::cpu::avx512
 
-#include "cpu/simd/vector.hpp"
+#include "cpu/simd/fallbacks.hpp"
 
 TW_TARGET_BEGIN
 
@@ -61,11 +61,15 @@ TW_INLINE F32 scale_by_power_of_two(F32 value, F32 exponent) {
   return _mm512_scalef_ps(value, exponent);
 }
 
+#ifdef TW_EMULATED_TARGET
+using fallback::multiply_add_bf16;
+#else
 // Assembly, because the intrinsic would need a whole target of its own for one instruction.
 TW_INLINE F32 multiply_add_bf16(F32 a, F32 b, F32 sum) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+#endif
 
 TW_INLINE U32 zero_extend(U16 value) {
   return bit_cast<U32>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(value)));

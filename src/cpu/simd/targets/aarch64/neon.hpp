@@ -1,0 +1,54 @@
+// NEON, which every AArch64 CPU has. portable.hpp documents the primitives.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace tilewright::cpu::neon {
+inline constexpr int kVectorBytes = 16;
+inline constexpr int kRegisters = 32;
+inline constexpr int kPreference = 10;
+inline bool runs_here() { return true; }
+}  // namespace tilewright::cpu::neon
+
+#include "cpu/simd/fallbacks.hpp"
+
+TW_TARGET_BEGIN
+
+using fallback::finish_streaming;
+using fallback::has_bf16_products;
+using fallback::load_first_bytes;
+using fallback::multiply_add_bf16;
+using fallback::scale_by_power_of_two;
+using fallback::store_first_bytes;
+using fallback::store_streaming;
+using fallback::stream_16;
+
+TW_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+TW_INLINE F64 fma(F64 a, F64 b, F64 c) { return vfmaq_f64(c, a, b); }
+
+// Neither fmax nor fmaxnm gives the second operand for a NaN in either.
+TW_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+TW_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+TW_INLINE F64 max(F64 a, F64 b) { return a > b ? a : b; }
+TW_INLINE F64 min(F64 a, F64 b) { return a < b ? a : b; }
+
+TW_INLINE F32 round(F32 value) { return vrndnq_f32(value); }
+TW_INLINE F32 sqrt(F32 value) { return vsqrtq_f32(value); }
+TW_INLINE F64 sqrt(F64 value) { return vsqrtq_f64(value); }
+TW_INLINE bool any(I32 mask) { return vmaxvq_u32(bit_cast<U32>(mask)) != 0; }
+
+TW_INLINE U32 zero_extend(U16 value) { return vmovl_u16(value); }
+
+TW_INLINE U32 zero_extend(U8 value) {
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bit_cast<std::uint32_t>(value)))));
+}
+
+TW_INLINE I32 sign_extend(U8 value) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bit_cast<std::uint32_t>(value)))));
+}
+
+TW_INLINE U16 narrow(U32 value) { return vmovn_u32(value); }
+TW_INLINE F32 from_float16(U16 bits) { return vcvt_f32_f16(vreinterpret_f16_u16(bits)); }
+TW_INLINE U16 to_float16(F32 value) { return vreinterpret_u16_f16(vcvt_f16_f32(value)); }
+
+TW_TARGET_END
