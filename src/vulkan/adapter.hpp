@@ -100,6 +100,7 @@ struct Adapter {
                                 vk::PhysicalDeviceVulkan12Properties>();
     const auto& v11 = chain.get<vk::PhysicalDeviceVulkan11Properties>();
     const auto& v12 = chain.get<vk::PhysicalDeviceVulkan12Properties>();
+    subgroup_size_ = v11.subgroupSize;
     largest_buffer =
         static_cast<int64_t>(std::min<vk::DeviceSize>(v11.maxMemoryAllocationSize, INT64_MAX));
     require(bool{v11.subgroupSupportedOperations & vk::SubgroupFeatureFlagBits::eArithmetic},
@@ -136,7 +137,9 @@ struct Adapter {
             "8 and 16-bit storage");
     abilities.has_float64 = v10.shaderFloat64 != 0;
     can_hold_matrices_ = v12.shaderFloat16 != 0 && v12.vulkanMemoryModel != 0 &&
-                         v12.vulkanMemoryModelDeviceScope != 0;
+                         v12.vulkanMemoryModelDeviceScope != 0 &&
+                         // Lavapipe offers them at other subgroup sizes too, and then crashes.
+                         (!abilities.is_software || subgroup_size_ == 8);
   }
 
   void find_matrices() {
@@ -168,6 +171,7 @@ struct Adapter {
 #endif
   }
 
+  std::uint32_t subgroup_size_ = 0;
   bool can_hold_matrices_ = false;
 };
 

@@ -1,3 +1,4 @@
+#include <pthread.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -60,6 +61,11 @@ TEST(ThreadPool, WorksInAChildThatWasForkedDuringACall) {
   const pid_t child = fork();
   if (child == 0) {
     alarm(30);
+    // ThreadSanitizer would take a thread on a stack of the parent's for the parent's own.
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 64 << 20);
+    pthread_setattr_default_np(&attributes);
     set_num_threads(2);
     _exit(squares_are_right(500) && sum_below(100) == 4950 ? 0 : 1);
   }

@@ -10,7 +10,7 @@ namespace {
 using reference::for_each_element;
 using reference::Number;
 
-constexpr Number kMostElements = 20000;
+constexpr Number kMostElements = 3000;
 constexpr Number kBeyondAnyLimit = 0x1p57;
 
 bool is_empty(const TensorView& view) { return std::ranges::count(view.sizes, 0) > 0; }

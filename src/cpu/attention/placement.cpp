@@ -59,7 +59,8 @@ Placement::Placement(const Batching& batching, int64_t entry)
 }
 
 Operand Placement::part_of(const TensorView& view, const Dims& at, int64_t first_row) {
-  const int64_t size = size_of(view.dtype);
+  // An empty tensor may have no storage, and then no address may be formed from it.
+  const int64_t size = view.storage != nullptr ? size_of(view.dtype) : 0;
   const int heads = at.size();
   return {address_of(view, append(at, {0, first_row})),
           view.dtype,

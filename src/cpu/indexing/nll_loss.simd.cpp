@@ -23,7 +23,7 @@ class NllLoss {
   NllLoss(const NllLossProblem& problem, Context& context)
       : problem_(problem),
         context_(context),
-        first_class_(select(problem.scores, 0, 0)),
+        first_class_(problem.target.bound > 0 ? select(problem.scores, 0, 0) : problem.losses),
         views_{&problem.target.index, &first_class_, &problem.losses} {}
 
   void forward() const {
@@ -109,7 +109,7 @@ class NllLoss {
 
   const NllLossProblem& problem_;
   Context& context_;
-  TensorView first_class_;
+  TensorView first_class_;  // With no classes, every sample is ignored and any tensor will do.
   std::array<const TensorView*, 3> views_;
 };
 

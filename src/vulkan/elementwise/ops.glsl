@@ -45,7 +45,7 @@ float gelu(float x) {
 }
 
 #ifdef FLOAT64
-bool is_nan(double x) { return (doubleBitsToUint64(x) & ~0ul >> 1) > 0x7ff0000000000000ul; }
+bool is_nan(double x) { return low_bits(doubleBitsToUint64(x), 63) > 0x7ff0000000000000ul; }
 double power_of_two(double like, int exponent) { return int64BitsToDouble(int64_t(exponent + 1023) << 52); }
 
 double exp_series(double x) {
@@ -71,11 +71,11 @@ double log_cubic(double f, double half_square) {
 // y·log(x) needs more digits than the result has.
 float power(float x, float y) {
   if (y == 0 || x == 1 || (x == -1 && abs(y) == INFINITY)) return 1.0;
-  bool is_whole = floor(y) == y, is_odd = is_whole && floor(y * 0.5) != y * 0.5;
+  bool is_whole = floor(y) == y, keeps_sign = is_whole && floor(y * 0.5) != y * 0.5;
   if (x < 0 && x != -INFINITY && !is_whole) return NAN;
   precise double product = double(y) * logarithm(double(abs(x)));
   uint magnitude = uint(narrow(doubleBitsToUint64(exponential(product)), F64, F32));
-  return uintBitsToFloat(is_odd ? magnitude | floatBitsToUint(x) & 0x80000000u : magnitude);
+  return uintBitsToFloat(keeps_sign ? magnitude | floatBitsToUint(x) & 0x80000000u : magnitude);
 }
 #endif
 
@@ -92,8 +92,8 @@ int64_t compute(int op, int64_t a, int64_t b) {
   }
   if (b < 0 && a != 1 && a != -1) return 0l;
   int64_t result = 1;
-  for (int64_t left = b < 0 ? b & 1 : b; left != 0; left >>= 1, a *= a) {
-    if ((left & 1) != 0) result *= a;
+  for (int64_t left = b < 0 ? int64_t(is_odd(b)) : b; left != 0; left >>= 1, a *= a) {
+    if (is_odd(left)) result *= a;
   }
   return result;
 }
@@ -117,5 +117,5 @@ uint64_t apply(int op, int type, uint64_t a, uint64_t b) {
 #endif
   int64_t x = type == I32 ? int64_t(int(a)) : int64_t(a), y = type == I32 ? int64_t(int(b)) : int64_t(b);
   if (compares) return uint64_t(holds(op, x < y, x == y));
-  return uint64_t(compute(op, x, y)) & (type == I32 ? 0xfffffffful : ~0ul);
+  return low_bits(compute(op, x, y), type == I32 ? 32 : 64);
 }

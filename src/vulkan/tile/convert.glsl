@@ -36,6 +36,11 @@ uint64_t widen(uint64_t bits, int dtype) {
   return dtype == BOOL ? uint64_t(low != 0) : bits;
 }
 
+// The mask is hidden from the compiler, and fields are joined with + rather than |. Mesa would split
+// such an op on a constant into 32-bit halves, and lavapipe crashes on joining them in 16 lanes.
+uint64_t low_bits(uint64_t value, int count) { return value & (1ul - uint64_t(two)) >> (64 - count); }
+bool is_odd(uint64_t value) { return (uint(value) & 1) != 0; }
+
 // ±digits · 2^exponent.
 struct Number {
   bool is_negative, is_infinite, is_nan;
@@ -56,10 +61,10 @@ Number decode(uint64_t bits, int type) {
     return Number(whole < 0, false, false, whole < 0 ? 0ul - uint64_t(whole) : uint64_t(whole), 0);
   }
   int width = mantissa_bits(type), top = (1 << exponent_bits(type)) - 1;
-  uint64_t fraction = bits & ((1ul << width) - 1);
+  uint64_t fraction = low_bits(bits, width);
   int biased = int(bits >> width) & top;
-  return Number((bits >> (8 * size_of(type) - 1) & 1) != 0, biased == top && fraction == 0, biased == top && fraction != 0,
-                biased == 0 ? fraction : fraction | 1ul << width, max(biased, 1) - top / 2 - width);
+  return Number(is_odd(bits >> (8 * size_of(type) - 1)), biased == top && fraction == 0, biased == top && fraction != 0,
+                biased == 0 ? fraction : fraction + (1ul << width), max(biased, 1) - top / 2 - width);
 }
 
 // Rounds to nearest even.
@@ -72,14 +77,14 @@ uint64_t encode_float(Number number, int dtype) {
   if (dropped <= 0) {
     kept = number.digits << min(-dropped, 63);
   } else if (dropped < 64) {
-    uint64_t rest = number.digits & ((1ul << dropped) - 1), tie = 1ul << (dropped - 1);
+    uint64_t rest = low_bits(number.digits, dropped), tie = 1ul << (dropped - 1);
     kept = number.digits >> dropped;
-    if (rest > tie || (rest == tie && (kept & 1) != 0)) ++kept;
+    if (rest > tie || (rest == tie && is_odd(kept))) ++kept;
   }
   // The leading digit, and any carry, add to the exponent.
   uint64_t magnitude = number.digits == 0 ? 0ul : min((uint64_t(min(biased, top) - 1) << width) + kept, infinity);
-  if (number.is_infinite || number.is_nan) magnitude = infinity | uint64_t(number.is_nan) << (width - 1);
-  return magnitude | uint64_t(number.is_negative) << (8 * size_of(dtype) - 1);
+  if (number.is_infinite || number.is_nan) magnitude = infinity + (uint64_t(number.is_nan) << (width - 1));
+  return magnitude + (uint64_t(number.is_negative) << (8 * size_of(dtype) - 1));
 }
 
 // What does not fit in `bits` bits gives their lowest value.
@@ -102,7 +107,7 @@ uint64_t narrow(uint64_t bits, int from, int to) {
   } else if (from == I32) {
     bits = uint64_t(int64_t(int(bits)));
   }
-  return bits & ~0ul >> (64 - 8 * size_of(to));
+  return low_bits(bits, 8 * size_of(to));
 }
 
 // Value number `column` of a row of float32, a 16-bit float or quantised blocks.
