@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 export VULKAN_SDK ?= $(CURDIR)/.venv/vulkan
 # Lets the builds in different folders share compiled objects.
 export CXX
-export CCACHE_BASEDIR := /
+export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
 # Without cached bytecode, every import of PyTorch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
@@ -30,7 +30,7 @@ test: .venv/dev-tools install
 	for preset in sanitize neon; do \
 	  cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset --parallel 2 || exit; \
 	done
-	pytest
+	pytest --numprocesses 2
 
 lint: .venv/dev-tools
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -38,7 +38,8 @@ lint: .venv/dev-tools
 	ruff check
 	mypy
 	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
-	python scripts/tidy.py build/test
+	cmake --preset neon
+	python scripts/tidy.py build/test build/neon
 
 format: .venv/dev-tools
 	clang-format -i $(CXX_FILES)

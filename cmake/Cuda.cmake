@@ -11,7 +11,9 @@ if(NOT TILEWRIGHT_CUDA OR (TILEWRIGHT_CUDA STREQUAL "AUTO" AND NOT CMAKE_CUDA_CO
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # Later cards compile sm_90's PTX when they load it.
+  # One PTX serves both, which halves the build. Later cards compile it when they load it.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  set(cuda_code --gpu-architecture=compute_80 --gpu-code=sm_80,sm_90,compute_80)
 endif()
 if(CCACHE AND NOT CMAKE_CUDA_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
@@ -27,7 +29,7 @@ set_target_properties(tilewright_cuda PROPERTIES
   CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(tilewright_cuda PRIVATE include src)
 # Contraction would round an expression differently from the CPU; kernels ask for it by fmaf.
-target_compile_options(tilewright_cuda PRIVATE --expt-relaxed-constexpr --fmad=false)
+target_compile_options(tilewright_cuda PRIVATE --expt-relaxed-constexpr --fmad=false ${cuda_code})
 target_sources(tilewright PRIVATE $<TARGET_OBJECTS:tilewright_cuda>)
 # The static runtime opens the driver when it is first used, so none is needed to load the library.
 target_link_libraries(tilewright PRIVATE CUDA::cudart_static)

@@ -8,7 +8,7 @@ import tilewright as tw
 
 def check_views(device):
     host = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
-    x = tw.to(host, device)
+    x = tw.copy(tw.to(host, device), out=tw.empty(host.shape, "float32", device))
     assert (x.shape, x.dtype, x.device) == (host.shape, "float32", device)
     for key in [1, np.s_[..., ::-2], np.s_[None, 1:3, -1], np.s_[2:2], (0, 0, 0)]:
         np.testing.assert_array_equal(tw.to(x[key], "cpu"), host[key])

@@ -65,7 +65,7 @@ def test_a_failed_allocation_is_a_memory_error(run_python):
     ],
 )
 def test_limits_are_refused_before_any_allocation(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         call()
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,8 @@ def test_install(route, source, tmp_path):
     environment = os.environ | {
         "PATH": str(scripts),
         "SKBUILD_BUILD_DIR": f"build/{route}",
-        "VULKAN_SDK": "",
+        "CCACHE_BASEDIR": tempfile.gettempdir(),
+        "VULKAN_SDK": str(tmp_path),
     }
 
     def run(program, *arguments):

@@ -87,7 +87,8 @@ def test_the_package_runs_without_avx():
             tw.exp(x - 1), tw.add(x, 0), tw.copy(x.T), tw.index_add(x - 1, 0, index, x),
             tw.index_select(x, 0, index), tw.linear(x, x) / 32, tw.linear(x[0], x) / 32,
         ]
-        print({name.split(".")[-1] for name in tw.kernels()}, {v for r in results for v in r.round(2).ravel().tolist()})
+        values = {v for r in results for v in r.round(2).ravel().tolist()}
+        print({name.split(".")[-1] for name in tw.kernels()}, values)
     """
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", code]
     assert subprocess.check_output(command, text=True) == "{'portable'} {1.0}\n"

@@ -129,7 +129,7 @@ def decode_cases() -> Iterator[Case]:
 
 
 def random_shape(draw: Draw, is_decode: bool, most_work: float = 2e9) -> Shape:
-    """The work is in multiply-adds for prefill, and a hundredth of it in elements of K for decode."""
+    """The work counts multiply-adds. For decode, K has at most a hundredth as many elements."""
     d = draw.choice((32, 64, 64, 80, 96, 128, 128, 256))
     while True:
         kv_heads = draw.size(1, 32)

@@ -71,7 +71,7 @@ def _sum_peers(inputs: list[Array], out: Array | None) -> Peers:
     def ggml_sum() -> Contender | None:
         from tilewright.bench.ggml_graph import Graph, ggml
 
-        # ggml broadcasts only the later operands, wants dense rows, and has no notion of a fresh result.
+        # ggml broadcasts only the later operands, wants dense rows, and makes no fresh result.
         if out is None or inputs[0].shape != out.shape or not inputs[0].flags.c_contiguous:
             return None
         graph = Graph()

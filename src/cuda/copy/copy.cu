@@ -10,8 +10,7 @@ using gpu::TransposeJob;
 
 __global__ void copy_bytes_kernel(const __grid_constant__ ContiguousJob job) {
   const int64_t whole = job.count / 16;
-  for_each_item(whole,
-                [&](int64_t i) { at<uint4>(job.to + 16 * i) = at<uint4>(job.from + 16 * i); });
+  for_each_item(whole, [&](int64_t i) { store_16(job.to + 16 * i, load_16(job.from + 16 * i)); });
   for_each_item(job.count % 16, [&](int64_t i) {
     at<std::uint8_t>(job.to + 16 * whole + i) = at<std::uint8_t>(job.from + 16 * whole + i);
   });

@@ -145,8 +145,13 @@ class Machine {
   TW_DEVICE static P load_whole(Address address) {
     Chunk<P> chunks[sizeof(P) / alignof(P)];
     TW_UNROLL
-    for (std::size_t i = 0; i < sizeof(P) / alignof(P); ++i)
-      chunks[i] = at<Chunk<P>>(address + i * alignof(P));
+    for (std::size_t i = 0; i < sizeof(P) / alignof(P); ++i) {
+      if constexpr (alignof(P) == 16) {
+        chunks[i] = load_16(address + i * 16);
+      } else {
+        chunks[i] = at<Chunk<P>>(address + i * alignof(P));
+      }
+    }
     P packed;
     memcpy(&packed, chunks, sizeof(P));
     return packed;
@@ -157,8 +162,13 @@ class Machine {
     Chunk<P> chunks[sizeof(P) / alignof(P)];
     memcpy(chunks, &packed, sizeof(P));
     TW_UNROLL
-    for (std::size_t i = 0; i < sizeof(P) / alignof(P); ++i)
-      at<Chunk<P>>(address + i * alignof(P)) = chunks[i];
+    for (std::size_t i = 0; i < sizeof(P) / alignof(P); ++i) {
+      if constexpr (alignof(P) == 16) {
+        store_16(address + i * 16, chunks[i]);
+      } else {
+        at<Chunk<P>>(address + i * alignof(P)) = chunks[i];
+      }
+    }
   }
 
   // Each branch has its dtype as a constant.

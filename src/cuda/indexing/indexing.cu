@@ -22,7 +22,7 @@ TW_DEVICE bool is_within(int64_t entry, int64_t bound, Address fault) {
 
 TW_DEVICE void move_item(Address from, Address to, int64_t size) {
   if (size == sizeof(uint4)) {
-    at<uint4>(to) = at<uint4>(from);
+    store_16(to, load_16(from));
   } else {
     store_bits(to, size, load_bits(from, size));
   }

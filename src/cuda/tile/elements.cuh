@@ -19,10 +19,7 @@ TW_DEVICE int warp_number() { return static_cast<int>(threadIdx.x / kWarp); }
 
 template <class T>
 TW_DEVICE T& at(Address address) {
-  T* pointer = reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-  // It gives loads from global memory in place of generic ones.
-  __builtin_assume(__isGlobal(pointer));
-  return *pointer;
+  return *reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 // Between a value and the low bits of a word.
@@ -140,13 +137,13 @@ struct Eight {
   TW_DEVICE static Eight load(Address address) {
     Eight loaded;
     TW_UNROLL
-    for (int i = 0; i < kParts; ++i) loaded.parts[i] = at<uint4>(address + i * sizeof(uint4));
+    for (int i = 0; i < kParts; ++i) loaded.parts[i] = load_16(address + i * sizeof(uint4));
     return loaded;
   }
 
   TW_DEVICE void store(Address address) const {
     TW_UNROLL
-    for (int i = 0; i < kParts; ++i) at<uint4>(address + i * sizeof(uint4)) = parts[i];
+    for (int i = 0; i < kParts; ++i) store_16(address + i * sizeof(uint4), parts[i]);
   }
 
   TW_DEVICE float operator[](int i) const {

@@ -16,6 +16,11 @@ namespace tilewright::cuda {
 using emulator::shared_memory;
 using std::uint32_t;
 
+inline uint4 load_16(std::uint64_t address) { return *std::bit_cast<const uint4*>(address); }
+inline void store_16(std::uint64_t address, uint4 value) {
+  *std::bit_cast<uint4*>(address) = value;
+}
+
 inline void copy_async(void* to, const void* from, int bytes) {
   emulator::start_copy(to, from, bytes);
 }
