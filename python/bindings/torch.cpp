@@ -1,47 +1,9 @@
-#include <dlfcn.h>
-#include <pthread.h>
-
-#include <atomic>
-
 #include "call.hpp"
+#include "core/view.hpp"
+#include "torch_abi.hpp"
 
 namespace tilewright::python::torch {
 namespace {
-
-// Runs on PyTorch's pool through its stable C interface. Two spinning pools would ruin each other.
-class TorchExecutor final : public Executor {
- public:
-  // False for releases before 2.10.
-  bool bind() {
-    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    if (library == nullptr) return false;
-    run_ = reinterpret_cast<Run>(dlsym(library, "torch_parallel_for"));
-    count_ = reinterpret_cast<Count>(dlsym(library, "torch_get_num_threads"));
-    return run_ != nullptr && count_ != nullptr;
-  }
-
-  int concurrency() const override {
-    std::uint32_t count = 1;
-    count_(&count);
-    return static_cast<int>(count);
-  }
-
-  void parallel_for(int count, Task task, void* data) override {
-    std::pair job(task, data);
-    const auto run_range = [](std::int64_t begin, std::int64_t end, void* shared) {
-      const auto [each, with] = *static_cast<decltype(job)*>(shared);
-      for (; begin < end; ++begin) each(with, static_cast<int>(begin));
-    };
-    if (run_(0, count, 1, run_range, &job) != 0) throw Error("PyTorch's thread pool failed");
-  }
-
- private:
-  using Run = int (*)(std::int64_t, std::int64_t, std::int64_t,
-                      void (*)(std::int64_t, std::int64_t, void*), void*);
-  using Count = int (*)(std::uint32_t*);
-  Run run_ = nullptr;
-  Count count_ = nullptr;
-};
 
 struct Module {
   explicit Module(nb::handle torch)
@@ -60,12 +22,14 @@ struct Module {
       const auto* table = static_cast<const dlpack::ExchangeTable*>(
           PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
       if (table->major == 1) describe = table->describe;
+      // Releases this recent take a tuple here, which spares a Python frame.
+      increment_versions = nb::getattr(torch.attr("_C"), "_increment_version", nb::handle());
     }
   }
 
   nb::object tensor_type, empty_strided, is_grad_enabled, increment_version, to_dlpack, from_dlpack,
       cpu;
-  nb::object forward_ad;
+  nb::object forward_ad, increment_versions;
   nb::object current_level = nb::steal(PyUnicode_InternFromString("_current_level"));
   std::array<nb::object, kDTypes.size()> dtypes;
   decltype(dlpack::ExchangeTable::describe) describe = nullptr;
@@ -74,13 +38,6 @@ struct Module {
 };
 
 const Module* module = nullptr;  // Never freed: the interpreter may be gone by then.
-TorchExecutor pool;
-std::atomic<bool> has_pool = false;
-std::atomic<bool> is_forked_child = false;
-
-// OpenMP's threads do not survive a fork, and using them afterwards hangs.
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
 
 nb::object to_tuple(const Dims& dims) {
   nb::object tuple = nb::steal(PyTuple_New(dims.size()));
@@ -99,10 +56,8 @@ void look_for_module() {
   // Another thread may be half-way through the import.
   if (torch == nullptr || !nb::hasattr(torch, "compile")) return;
   module = new Module(torch);
-  has_pool = pool.bind();
+  bind_stable_interface();
 }
-
-Executor* executor() { return has_pool && !is_forked_child ? &pool : nullptr; }
 
 bool is_tensor(nb::handle object) {
   return module != nullptr && PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(
@@ -140,6 +95,10 @@ TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner)
 
 nb::object create(const TensorView& layout, nb::handle owner) {
   if (owner.is_valid()) return module->from_dlpack(dlpack::export_view(layout, owner));
+  // That interface prints its errors, so it is given only what will hardly fail.
+  if (layout.device == Device{} && element_count(layout.sizes) < 1 << 20) {
+    if (nb::object fresh = allocate_directly(layout); fresh.is_valid()) return fresh;
+  }
   try {
     return module->empty_strided(to_tuple(layout.sizes), to_tuple(layout.strides),
                                  nb::arg("dtype") = module->dtypes[static_cast<int>(layout.dtype)],
@@ -169,7 +128,9 @@ void* current_stream(Device device) {
 }
 
 void mark_written(nb::handle tensor) {
-  if (!BelowAutograd::is_active) module->increment_version(tensor);
+  if (BelowAutograd::is_active) return;
+  module->increment_versions.is_valid() ? module->increment_versions(nb::make_tuple(tensor))
+                                        : module->increment_version(tensor);
 }
 
 }  // namespace tilewright::python::torch

@@ -1,6 +1,7 @@
 """Types and checks that the ops share."""
 
 import operator
+from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -44,9 +45,15 @@ def real(op: str, name: str, value: Any) -> float:
     return float(value)
 
 
+@lru_cache
+def _numpy_name(dtype: Any) -> str:
+    return str(np.dtype(dtype))  # It takes longer than a small op does.
+
+
 def dtype_code(op: str, dtype: Any) -> int:
     """The native number of a dtype that is NumPy's, PyTorch's or a name."""
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    is_numpy = isinstance(dtype, (type, np.dtype))
+    name = _numpy_name(dtype) if is_numpy else str(dtype).removeprefix("torch.")
     try:
         return _DTYPE_CODES[_DTYPE_ALIASES.get(name, name)]
     except KeyError:

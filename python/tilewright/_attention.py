@@ -121,5 +121,5 @@ def merge_attention(outs: Sequence[T], lses: Sequence[Tensor]) -> tuple[T, T]:
     Returns:
         The merged result and its log-sum-exp.
     """
-    merged: tuple[T, T] = native(*outs).merge_attention(tuple(outs), tuple(lses))
+    merged: tuple[T, T] = native(tuple(outs)).merge_attention(tuple(outs), tuple(lses))
     return merged

@@ -8,12 +8,16 @@ import numpy as np
 from tilewright import _native
 
 
-def native(*inputs: object) -> Any:
-    """The extension, or under torch.compile a module with the same functions."""
+def native(inputs: object) -> Any:
+    """The extension, or under torch.compile a module with the same functions.
+
+    `inputs` is the call's first tensor, or a tuple of operands.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not torch.compiler.is_compiling():
         return _native
-    if any(isinstance(value, (np.ndarray, _native.Expr)) for value in inputs):
+    values = inputs if isinstance(inputs, tuple) else (inputs,)
+    if any(isinstance(value, (np.ndarray, _native.Expr)) for value in values):
         return _native
     from tilewright.torch import _traced
 

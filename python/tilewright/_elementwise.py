@@ -36,7 +36,7 @@ def _unary(name: str, doc: str) -> _Unary:
 
 def _binary(name: str, doc: str) -> _Binary:
     def op(a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
-        return native(a, b).apply(OP_CODES[name], (a, b), out)
+        return native((a, b)).apply(OP_CODES[name], (a, b), out)
 
     _name(op, name, doc)
     return op
@@ -67,12 +67,14 @@ ge = _binary("ge", "a >= b, as bool.")
 
 def add(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> Any:
     """The sum of two to eight operands, from the left, in one pass and rounded once."""
-    return native(a, b, *more).apply(OP_CODES["add"], (a, b, *more), out)
+    operands = (a, b, *more) if more else (a, b)
+    return native(operands).apply(OP_CODES["add"], operands, out)
 
 
 def mul(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> Any:
     """The product of two to eight operands, from the left, in one pass and rounded once."""
-    return native(a, b, *more).apply(OP_CODES["mul"], (a, b, *more), out)
+    operands = (a, b, *more) if more else (a, b)
+    return native(operands).apply(OP_CODES["mul"], operands, out)
 
 
 def gelu(
@@ -86,7 +88,7 @@ def gelu(
 
 def where(cond: Operand, a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
     """a where the boolean `cond` is true, and b elsewhere."""
-    return native(cond, a, b).apply(OP_CODES["where"], (cond, a, b), out)
+    return native((cond, a, b)).apply(OP_CODES["where"], (cond, a, b), out)
 
 
 def clamp(
@@ -99,4 +101,4 @@ def clamp(
         return minimum(x, max, out=out)
     if max is None:
         return maximum(x, min, out=out)
-    return native(x, min, max).clamp((x, min, max), out)
+    return native((x, min, max)).clamp((x, min, max), out)

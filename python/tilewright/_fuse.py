@@ -84,7 +84,7 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     def fused(*inputs: Any, out: Any = None) -> Any:
         if out is None and Expr in map(type, inputs):
             return fn(*inputs)  # Part of a larger fused function.
-        if (module := native(*inputs)) is not _native:
+        if (module := native(inputs)) is not _native:
             return module.run_fused(token, inputs, out)
         expression, outputs = trace(len(inputs))
         results = expression.run(inputs, outs_for(outputs, out))

@@ -49,7 +49,8 @@ Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int6
     columns = std::max(transposed_side, round_down(elements / sizes[transposed], kSmallTile));
   }
   // Two short axes make too small a tile: take the longest instead.
-  if (sizes[0] * sizes[row_axis_] < kSmallTile) {
+  const bool has_own_rows = sizes[0] >= 16 && columns == elements;
+  if (sizes[0] * sizes[row_axis_] < (has_own_rows ? 4 : 1) * kSmallTile) {
     row_axis_ = static_cast<int>(std::max_element(sizes + 1, sizes + nest_.rank) - sizes);
     columns = elements;
   }

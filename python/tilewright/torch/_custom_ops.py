@@ -118,15 +118,44 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Ten
     ctx.others = [None if isinstance(x, Tensor) else x for x in inputs]
 
 
-def _differentiate_attention(ctx: Any, grad_out: Tensor, grad_lse: Any) -> tuple[Any, ...]:
+def _saved_inputs(ctx: Any) -> list[Any]:
+    """The result and its log-sum-exp, then the arguments."""
     out, lse, *tensors = ctx.saved_tensors
-    inputs = [other if x is None else x for x, other in zip(tensors, ctx.others, strict=True)]
+    return [out, lse, *(y if x is None else x for x, y in zip(tensors, ctx.others, strict=True))]
+
+
+def _differentiate_attention(ctx: Any, grad_out: Tensor, grad_lse: Any) -> tuple[Any, ...]:
     wanted = [ctx.needs_input_grad[at] for at in _DIFFERENTIABLE]
-    gradients = iter(attention_backward(wanted, grad_out, grad_lse, out, lse, *inputs))
-    return tuple(next(gradients) if flag else None for flag in ctx.needs_input_grad)
+    # A graph of the backward pass needs the op, which refuses a second derivative.
+    is_plain = not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+    op = _eager_backward if is_plain and type(grad_out) is Tensor else attention_backward
+    gradients = iter(op(wanted, grad_out, grad_lse, *_saved_inputs(ctx)))
+    return tuple([next(gradients) if flag else None for flag in ctx.needs_input_grad])
+
+
+def _eager_backward(*arguments: Any) -> list[Tensor]:
+    results = _gradient_results(*arguments)
+    _attention_backward(*arguments, results)
+    return results
 
 
 attention.register_autograd(_differentiate_attention, setup_context=_save_attention)
+
+
+class EagerAttention(torch.autograd.Function):
+    """The `attention` op, without the dispatcher's Python layers, which outlast a small call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        q, k, v, k_blocks, v_blocks = inputs[:5]
+        k, v = _stored(k, k_blocks), _stored(v, v_blocks)
+        results = _kernels.attention(q, k, v, inputs[5:], True, None)
+        _save_attention(ctx, inputs, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return _differentiate_attention(ctx, *gradients)
 
 
 def _merge(outs: list[Tensor], lses: list[Tensor], results: tuple[Tensor, Tensor]) -> None:

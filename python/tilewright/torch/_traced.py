@@ -54,7 +54,9 @@ def _attention_arguments(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> tu
 
 
 def attention(q: Any, k: Any, v: Any, options: Any, return_lse: bool, out: Any) -> Any:
-    result, lse = ops.attention(*_attention_arguments(q, k, v, options))
+    is_eager = not torch.compiler.is_compiling() and type(q) is Tensor
+    op = ops.EagerAttention.apply if is_eager else ops.attention
+    result, lse = op(*_attention_arguments(q, k, v, options))
     result = _deliver("attention", result, out)
     return (result, lse) if return_lse else result
 

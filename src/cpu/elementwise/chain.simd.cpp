@@ -13,12 +13,33 @@ struct Link {
   Op op;
   int tensor;  // Negative for a constant.
   float constant;
+
+  // Of a link that is constant along the rows.
+  template <class T>
+  TW_INLINE F32 value_in(const Plane* planes, int64_t row) const {
+    if (tensor < 0) return splat(constant);
+    using Bits = typename Stored<T>::Bits;
+    const std::byte* element = planes[tensor].data + row * planes[tensor].row_stride;
+    return Stored<T>::decode(read_as<LaneOf<Bits>>(element) - Bits{});
+  }
+
+  bool is_dense_in(const Plane* planes) const {
+    return tensor >= 0 && planes[tensor].column_stride != 0;
+  }
 };
+
+template <class T>
+TW_INLINE T* row_of(const Plane& plane, int64_t row) {
+  return reinterpret_cast<T*>(plane.data + row * plane.row_stride);
+}
+
+TW_INLINE F32 join_link(Op op, F32 a, F32 b) {
+  return op == Op::add ? a + b : op == Op::mul ? a * b : a - b;
+}
 
 struct Chain {
   Link links[kMaxLinks];
   int size = 0;
-  bool is_short_sum = false;  // Of two or three tensors.
 
   // Returns false if the value of the instruction is no chain.
   bool parse(const ElementwiseProblem& problem, int number) {
@@ -68,17 +89,13 @@ TW_INLINE void evaluate(std::span<const Source<T>> sources, int64_t at, Load loa
   for (const Source<T>& source : sources.subspan(1)) {
     F32 values[Vectors];
     fetch(source, at, load_run, values);
-    const auto combine = [&](auto with) TW_INLINE_LAMBDA {
+    const auto combine = [&](Op op) TW_INLINE_LAMBDA {
       TW_UNROLL
-      for (int i = 0; i < Vectors; ++i) results[i] = with(results[i], values[i]);
+      for (int i = 0; i < Vectors; ++i) results[i] = join_link(op, results[i], values[i]);
     };
-    if (source.op == Op::add) {
-      combine([](F32 a, F32 b) TW_INLINE_LAMBDA { return a + b; });
-    } else if (source.op == Op::mul) {
-      combine([](F32 a, F32 b) TW_INLINE_LAMBDA { return a * b; });
-    } else {
-      combine([](F32 a, F32 b) TW_INLINE_LAMBDA { return a - b; });
-    }
+    source.op == Op::add   ? combine(Op::add)
+    : source.op == Op::mul ? combine(Op::mul)
+                           : combine(Op::sub);
   }
 }
 
@@ -113,83 +130,95 @@ TW_INLINE void run_row(std::span<const Source<T>> sources, T* out, int64_t colum
   }
 }
 
-// Sums of two or three tensors, the commonest chains, run with no branch at all: an operand that
-// is constant along a row is read from a buffer, at an offset that is masked to zero.
-template <class T, int Terms, bool Streams>
-void sum_rows(const Chain& chain, const Plane* planes, Extent extent) {
-  using Bits = typename Stored<T>::Bits;
-  constexpr int kVectors = 4;
-  Plane terms[Terms];
-  int64_t masks[Terms];
-  for (int i = 0; i < Terms; ++i) {
-    terms[i] = planes[chain.links[i].tensor];
-    masks[i] = terms[i].column_stride != 0 ? -1 : 0;
-  }
-  const Plane result = planes[0];
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    Bits repeated[Terms][kVectors];
-    const T* runs[Terms];
-    TW_UNROLL
-    for (int i = 0; i < Terms; ++i) {
-      runs[i] = reinterpret_cast<const T*>(terms[i].data + row * terms[i].row_stride);
-      if (masks[i] != 0) continue;
-      const Bits value = read_as<LaneOf<Bits>>(runs[i]) - Bits{};
-      TW_UNROLL
-      for (Bits& vector : repeated[i]) vector = value;
-      runs[i] = reinterpret_cast<const T*>(repeated[i]);
-    }
-    T* out = reinterpret_cast<T*>(result.data + row * result.row_stride);
-    for (int64_t at = 0; at < extent.columns; at += kVectors * kLanes) {
-      if (Streams)
-        prefetch_bytes(runs[0] + (at & masks[0]), kPrefetchDistance, kVectors * sizeof(Bits));
-      TW_UNROLL
-      for (int lane = 0; lane < kVectors * kLanes; lane += kLanes) {
-        F32 sum = load(runs[0] + (at & masks[0]) + lane);
-        TW_UNROLL
-        for (int i = 1; i < Terms; ++i) sum += load(runs[i] + (at & masks[i]) + lane);
-        Streams ? stream_bits(out + at + lane, Stored<T>::encode(sum))
-                : store(out + at + lane, sum);
-      }
-    }
-  }
-}
-
 template <class T>
-void run_tile(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
-  if (chain.is_short_sum && extent.columns % (4 * kLanes) == 0) {
-    const bool streams = can_stream(stores, planes[0].data) && planes[0].row_stride % 16 == 0;
-    if (chain.size == 2)
-      return (streams ? sum_rows<T, 2, true> : sum_rows<T, 2, false>)(chain, planes, extent);
-    return (streams ? sum_rows<T, 3, true> : sum_rows<T, 3, false>)(chain, planes, extent);
-  }
+void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
   Source<T> sources[kMaxLinks];
   for (int64_t row = 0; row < extent.rows; ++row) {
     for (int i = 0; i < chain.size; ++i) {
       const Link& link = chain.links[i];
-      sources[i] = {nullptr, link.constant, link.op};
-      if (link.tensor < 0) continue;
-      const Plane& plane = planes[link.tensor];
-      const auto* start = reinterpret_cast<const T*>(plane.data + row * plane.row_stride);
-      if (plane.column_stride != 0) {
-        sources[i].run = start;
-      } else {
-        typename Stored<T>::Bits first{};
-        first[0] = read_as<LaneOf<decltype(first)>>(start);
-        sources[i].value = Stored<T>::decode(first)[0];
-      }
+      sources[i] = link.is_dense_in(planes)
+                       ? Source<T>{row_of<T>(planes[link.tensor], row), 0, link.op}
+                       : Source<T>{nullptr, link.value_in<T>(planes, row)[0], link.op};
     }
-    T* out = reinterpret_cast<T*>(planes[0].data + row * planes[0].row_stride);
+    T* out = row_of<T>(planes[0], row);
     const std::span<const Source<T>> all(sources, chain.size);
     can_stream(stores, out) ? run_row<T, true>(all, out, extent.columns)
                             : run_row<T, false>(all, out, extent.columns);
   }
 }
 
+// The commonest chains run with no branch on their links. `Dense` has a bit for each link that is
+// not constant along the rows, which are at least one vector long.
+template <class T, unsigned Dense, Op... Ops>
+void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
+  constexpr Op kOps[] = {Op::add, Ops...};
+  constexpr int kLinks = std::size(kOps);
+  const int64_t last = extent.columns - kLanes;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const T* runs[kLinks] = {};
+    F32 values[kLinks] = {};
+    TW_UNROLL
+    for (int i = 0; i < kLinks; ++i) {
+      if ((Dense >> i & 1) != 0) runs[i] = row_of<T>(planes[chain.links[i].tensor], row);
+      if ((Dense >> i & 1) == 0) values[i] = chain.links[i].value_in<T>(planes, row);
+    }
+    const auto result_at = [&](int64_t at, bool prefetches = false) TW_INLINE_LAMBDA {
+      F32 result{};
+      TW_UNROLL
+      for (int i = 0; i < kLinks; ++i) {
+        if (prefetches && (Dense >> i & 1) != 0) prefetch(runs[i] + at, kPrefetchDistance);
+        const F32 value = (Dense >> i & 1) != 0 ? load(runs[i] + at) : values[i];
+        result = i == 0 ? value : join_link(kOps[i], result, value);
+      }
+      return Stored<T>::encode(result);
+    };
+    T* out = row_of<T>(planes[0], row);
+    // It overlaps the vector before it, so it is computed before an in-place row changes.
+    const auto ragged_end =
+        extent.columns % kLanes != 0 ? result_at(last) : typename Stored<T>::Bits{};
+    int64_t at = 0;
+    if (can_stream(stores, out)) {
+      for (; at <= last; at += kLanes) stream_bits(out + at, result_at(at, true));
+    }
+    for (; at + 3 * kLanes <= last; at += 4 * kLanes) {
+      TW_UNROLL
+      for (int i = 0; i < 4 * kLanes; i += kLanes) store_bits(out + at + i, result_at(at + i));
+    }
+    for (; at <= last; at += kLanes) store_bits(out + at, result_at(at));
+    if (at < extent.columns) store_bits(out + last, ragged_end);
+  }
+}
+
+using ChainTile = void (*)(const Chain& chain, const Plane* planes, Extent extent, Stores stores);
+
+template <class T, Op... Ops, unsigned... Pattern>
+ChainTile short_chain_of(unsigned dense, std::integer_sequence<unsigned, Pattern...> /*all*/) {
+  static constexpr ChainTile kTiles[] = {nullptr, run_short_chain<T, Pattern + 1, Ops...>...};
+  return kTiles[dense];
+}
+
+// Null unless the chain is one op, a sum of three, or x·a + b.
+template <class T>
+ChainTile short_chain_for(const Chain& chain, unsigned dense) {
+  const Op op = chain.links[1].op;
+  if (chain.size == 2) {
+    constexpr std::make_integer_sequence<unsigned, 3> kAll;
+    if (op == Op::add) return short_chain_of<T, Op::add>(dense, kAll);
+    return op == Op::mul ? short_chain_of<T, Op::mul>(dense, kAll)
+                         : short_chain_of<T, Op::sub>(dense, kAll);
+  }
+  if (chain.size != 3 || chain.links[2].op != Op::add) return nullptr;
+  if (op == Op::add)
+    return short_chain_of<T, Op::add, Op::add>(dense, std::make_integer_sequence<unsigned, 7>{});
+  return op == Op::mul && dense == 1 ? run_short_chain<T, 1, Op::mul, Op::add> : nullptr;
+}
+
 }  // namespace
 
 const char* refuse_chain(const ElementwiseProblem& problem) {
+  Chain chain;
   if (problem.results.size() != 1 || problem.overlaps_otherwise ||
-      !Chain().parse(problem, problem.results[0])) {
+      !chain.parse(problem, problem.results[0])) {
     return "the expression must be one chain of +, - and * on floats, in place or apart";
   }
   const DType dtype = problem.tensors[0]->dtype;
@@ -201,23 +230,28 @@ const char* refuse_chain(const ElementwiseProblem& problem) {
       return "tensors must share a dtype, and be dense or broadcast along the result's rows";
     }
   }
-  return nest.sizes[0] < 64 && nest.sizes[1] > 1 ? "rows must be at least 64 long" : nullptr;
+  const int64_t shortest_row = chain.size <= 3 ? 2 * kLanes : 64;
+  return nest.sizes[0] < shortest_row && nest.sizes[1] > 1 ? "the rows are too short" : nullptr;
 }
 
 void run_chain(const ElementwiseProblem& problem, Context& context) {
   Chain chain;
   chain.parse(problem, problem.results[0]);
-  chain.is_short_sum = (chain.size == 2 || chain.size == 3) &&
-                       std::all_of(chain.links, chain.links + chain.size, [](const Link& link) {
-                         return link.op == Op::add && link.tensor >= 0;
-                       });
-  const Tiling tiling(problem.shape, problem.tensors, kTileElements, 64);
+  const Tiling tiling(problem.shape, problem.tensors, kTileElements, 0);
   const Stores stores = stores_for(problem, tiling);
-  const auto run_typed =
-      visit_narrow_float(problem.tensors[0]->dtype, []<class T>() { return &run_tile<T>; });
+  unsigned dense = 0;
+  for (int i = 0; i < chain.size; ++i) {
+    const int tensor = chain.links[i].tensor;
+    dense |= tensor >= 0 && tiling.column_stride(tensor) != 0 ? 1U << i : 0;
+  }
+  const auto [any, quick] = visit_narrow_float(problem.tensors[0]->dtype, [&]<class T>() {
+    return std::pair<ChainTile, ChainTile>(
+        run_any_chain<T>, chain.size > 1 ? short_chain_for<T>(chain, dense) : nullptr);
+  });
+  const std::array tiles_by_length{any, quick != nullptr ? quick : any};
   tiling.share(context, tiling.workers(context, 0.03 * chain.size), [&](Range tiles, int) {
     tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
-      run_typed(chain, planes, extent, stores);
+      tiles_by_length[extent.columns >= kLanes ? 1 : 0](chain, planes, extent, stores);
     });
     if (stores == Stores::streaming) finish_streaming();
   });

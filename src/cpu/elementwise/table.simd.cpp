@@ -26,6 +26,7 @@ void run_reading_first(const ElementwiseProblem& problem, Context& context) {
 
 void add_elementwise_kernels(Backend& backend) {
   backend.elementwise.add({"chain." TW_TARGET_NAME, run_chain, refuse_chain});
+  backend.elementwise.add({"halves." TW_TARGET_NAME, run_halves, refuse_halves});
   backend.elementwise.add({"strips." TW_TARGET_NAME, run_reading_first});
 }
 

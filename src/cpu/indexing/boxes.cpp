@@ -19,10 +19,12 @@ std::array<TensorView, 3> lanes_of(const IndexedAccess& access) {
 int64_t lanes_per_box(const IndexedAccess& access, int64_t entry_size, int workers) {
   constexpr int64_t kCacheShare = 384 << 10;
   constexpr int64_t kLongestRow = 16384;
-  if (is_row_index(access)) return kLongestRow;
+  const bool is_widened = entry_size > size_of(access.table.dtype);
+  if (is_row_index(access) && !is_widened) return kLongestRow;
   const int64_t lanes = element_count(access.index.sizes) / access.index.sizes[access.dim];
   const bool lanes_share_lines = std::abs(access.table.strides[access.dim]) != 1;
-  const int64_t least = lanes_share_lines ? kCacheLine / size_of(access.table.dtype) : 1;
+  const int64_t lines = is_row_index(access) ? 8 : 1;
+  const int64_t least = lanes_share_lines ? lines * kCacheLine / size_of(access.table.dtype) : 1;
   const int64_t fitting =
       kCacheShare / (std::max<int64_t>(access.table.sizes[access.dim], 1) * entry_size);
   const int64_t even_share = workers == 1 ? lanes : ceil_div(lanes, int64_t{2} * workers);

@@ -4,7 +4,24 @@
 TW_TARGET_BEGIN
 namespace {
 
-// Both kinds of box stop and return false at an index that is out of range.
+// All kinds of box stop and return false at an index that is out of range.
+
+template <class Index>
+bool gather_cached_rows(const Box& box, std::uint64_t bound, Stores stores) {
+  const int64_t bytes = box.columns.count * box.columns.values;
+  const int64_t entry_stride = box.entry_stride;
+  const Loop steps = box.steps;
+  for (int64_t row = 0; row < box.rows.count; ++row) {
+    Place place = box.start.moved(box.rows, row);
+    for (int64_t step = 0; step < steps.count; ++step) {
+      const int64_t entry = read_as<Index>(place.index + step * steps.index);
+      if (static_cast<std::uint64_t>(entry) >= bound) return false;
+      copy_bytes(place.table + entry * entry_stride, place.values + step * steps.values, bytes,
+                 stores);
+    }
+  }
+  return true;
+}
 
 template <class Index>
 bool gather_rows(const Box& box, std::uint64_t bound, Stores stores) {
@@ -90,6 +107,9 @@ void run_gather(const GatherProblem& problem, Context& context) {
   const Stores stores = exceeds_cache(2 * element_count(access.values.sizes) * size)
                             ? Stores::streaming
                             : Stores::cached;
+  // With room to spare in the cache, prefetches would only cost time.
+  const bool is_cached =
+      stores == Stores::cached && !exceeds_cache(4 * element_count(access.table.sizes) * size);
   const int workers = workers_for(context, access);
   const Boxes boxes(access, size, workers);
   const Range steps{0, access.index.sizes[access.dim]};
@@ -103,7 +123,8 @@ void run_gather(const GatherProblem& problem, Context& context) {
     box.start = box.start.moved(box.steps, some.begin);
     box.steps.count = some.size();
     const auto gather_box = visit_index(access.index.dtype, [&]<class Index>() {
-      if (box.moves_rows(size, size)) return &gather_rows<Index>;
+      if (box.moves_rows(size, size))
+        return is_cached ? &gather_cached_rows<Index> : &gather_rows<Index>;
       return visit_size(size, []<class T>() { return &gather_elements<T, Index>; });
     });
     if (!gather_box(box, problem.check.bound, stores)) in_range = false;

@@ -16,10 +16,10 @@ void run_nll_loss(const NllLossProblem& problem, Context& context);
 struct Update {
   DType index;
   DType values;
-  DType table;     // That of the values, or float32 if they are 16-bit floats and are reduced.
-  Reduce reduce;   // Any but mean.
-  Range entries;   // Updates of other entries are skipped.
-  bool takes_all;  // Whether there are no other entries.
+  DType table;    // That of the values, or float32 if they are 16-bit floats and are reduced.
+  Reduce reduce;  // Any but mean.
+  Range entries;  // Updates of other entries are skipped.
+  double share;   // Of all entries.
 };
 
 // Applies a box's updates, each lane's in step order. The box's table starts at entries.begin.

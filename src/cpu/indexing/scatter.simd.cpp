@@ -21,7 +21,7 @@ struct Method {
 // Updates one box in scratch memory, where its part of the table is compact.
 class Accumulator {
  public:
-  static constexpr int64_t kLongestRun = 1024;
+  static constexpr int64_t kLargestPatch = 2048;
 
   Accumulator(const Method& method, int64_t slots, std::byte* scratch)
       : dtype_(method.dtype),
@@ -31,12 +31,12 @@ class Accumulator {
     Carver carver(scratch);
     sums_ = carver.take<std::byte>(slots * size_of(wide_));
     counts_ = carver.take<int64_t>(is_mean_ ? slots : 0);
-    spare_ = carver.take<std::byte>(spare_bytes({1, kLongestRun}));
+    spare_ = carver.take<std::byte>(spare_bytes({1, kLargestPatch}));
     bytes = carver.used();
   }
 
   void reduce(const Box& box, Update update) {
-    for_each_touched(box, update, [&](const Run& run) { load(run); });
+    for_each_touched(box, update, [&](const Patch& patch) { load(patch); });
     update.table = wide_;
     update.reduce = is_mean_ ? Reduce::sum : update.reduce;
     update_box(aim_at(sums_, size_of(wide_), box, update), update);
@@ -49,17 +49,17 @@ class Accumulator {
       counting.values = counting.table = DType::i64;
       update_box(ones, counting);
     }
-    for_each_touched(box, update, [&](const Run& run) { store(run); });
+    for_each_touched(box, update, [&](const Patch& patch) { store(patch); });
   }
 
   int64_t bytes;
 
  private:
   // Elements of the table that have consecutive slots.
-  struct Run {
-    Plane table;  // Its row stride leads to the next run, if that is known.
+  struct Patch {
+    Plane table;
     int64_t slot;
-    int64_t count;
+    Extent extent;
   };
 
   // The strides of the slots, in elements. They follow the table: entries or columns innermost.
@@ -84,75 +84,103 @@ class Accumulator {
     return box;
   }
 
+  // Cuts a plane of the table with consecutive slots into patches.
+  template <class Visitor>
+  static void cut(Plane plane, int64_t slot, Extent extent, Visitor visit) {
+    const int64_t height = std::max<int64_t>(kLargestPatch / extent.columns, 1);
+    for (int64_t row = 0; row < extent.rows; row += height) {
+      for (int64_t column = 0; column < extent.columns; column += kLargestPatch) {
+        visit(Patch{{plane.data + row * plane.row_stride + column * plane.column_stride,
+                     plane.row_stride, plane.column_stride},
+                    slot + row * extent.columns + column,
+                    {std::min(height, extent.rows - row),
+                     std::min(kLargestPatch, extent.columns - column)}});
+      }
+    }
+  }
+
+  template <class Visitor>
+  static void for_each_patch(const Box& box, const Update& update, Visitor visit) {
+    const Layout layout = layout_of(box, update);
+    Extent extent{update.entries.size(), box.columns.count};
+    Plane plane{box.start.table, box.entry_stride, box.columns.table};
+    if (layout.entry == 1 && extent.rows > 1) {
+      std::swap(extent.rows, extent.columns);
+      std::swap(plane.row_stride, plane.column_stride);
+    }
+    if (extent.rows == 1 || plane.row_stride == extent.columns * plane.column_stride) {
+      plane.row_stride = box.rows.table;
+      return cut(plane, 0, {box.rows.count, extent.count()}, visit);
+    }
+    for (int64_t row = 0; row < box.rows.count; ++row) {
+      plane.data = box.start.table + row * box.rows.table;
+      cut(plane, row * layout.row, extent, visit);
+    }
+  }
+
   // Covers all that the updates touch: everything if they are many, and else just that, perhaps
   // more than once.
   template <class Visitor>
   void for_each_touched(const Box& box, const Update& update, Visitor visit) const {
+    constexpr int64_t kElementsWorthOnePatch = 64;
     const Layout layout = layout_of(box, update);
     const int64_t entries = update.entries.size();
-    const bool along_columns =
-        layout.column == 1 && layout.entry == box.columns.count && box.columns.count > 1;
-    const bool shares_index = along_columns && box.columns.index == 0;
-    const bool is_dense = initial_offset_ || box.steps.count * (shares_index ? 1 : 16) >= entries;
-    const auto run = [&](int64_t row, int64_t column, int64_t entry, int64_t count) {
-      const int64_t stride = along_columns ? box.columns.table : box.entry_stride;
-      std::byte* table = box.start.table + row * box.rows.table + column * box.columns.table +
-                         entry * box.entry_stride;
-      const int64_t slot = row * layout.row + column * layout.column + entry * layout.entry;
-      for (int64_t at = 0; at < count; at += kLongestRun) {
-        visit(Run{{table + at * stride, along_columns && is_dense ? box.entry_stride : 0, stride},
-                  slot + at,
-                  std::min(kLongestRun, count - at)});
-      }
-    };
+    const bool shares_index = layout.entry == box.columns.count && box.columns.index == 0;
+    const int64_t width = shares_index ? box.columns.count : 1;
+    const double own_steps = update.share * static_cast<double>(box.steps.count);
+    if (initial_offset_ || own_steps * static_cast<double>(width + kElementsWorthOnePatch) >=
+                               static_cast<double>(entries * width)) {
+      return for_each_patch(box, update, visit);
+    }
     for (int64_t row = 0; row < box.rows.count; ++row) {
-      if (is_dense) {
-        for (int64_t i = 0; i < (along_columns ? entries : box.columns.count); ++i) {
-          along_columns ? run(row, 0, i, box.columns.count) : run(row, i, 0, entries);
-        }
-        continue;
-      }
-      const int64_t width = shares_index ? box.columns.count : 1;
       for (int64_t step = 0; step < box.steps.count; ++step) {
         for (int64_t column = 0; column < box.columns.count; column += width) {
           const Place place =
               box.start.moved(box.rows, row).moved(box.steps, step).moved(box.columns, column);
           const int64_t entry =
               read_number<int64_t>(place.index, update.index) - update.entries.begin;
-          if (entry >= 0 && entry < entries) run(row, column, entry, width);
+          if (entry < 0 || entry >= entries) continue;
+          cut({place.table + entry * box.entry_stride, 0, box.columns.table},
+              row * layout.row + column * layout.column + entry * layout.entry, {1, width}, visit);
         }
       }
     }
   }
 
-  Plane sums_of(const Run& run) const {
-    return {sums_ + run.slot * size_of(wide_), 0, size_of(wide_)};
+  Plane sums_of(const Patch& patch) const {
+    return dense_plane(sums_ + patch.slot * size_of(wide_), patch.extent, size_of(wide_));
   }
 
-  void prefetch_later(const Plane& run, int64_t count) const {
-    if (run.row_stride != 0) prefetch_bytes(run.data, 12 * run.row_stride, count * size_of(dtype_));
+  // The hardware's prefetcher loses track of short rows that lie far apart.
+  void prefetch_next(const Plane& plane, Extent extent) const {
+    if (plane.column_stride != size_of(dtype_) || std::abs(plane.row_stride) < 2048) return;
+    for (int64_t row = extent.rows; row < 2 * extent.rows; ++row) {
+      prefetch_bytes(plane.data, row * plane.row_stride, extent.columns * size_of(dtype_));
+    }
   }
 
-  void load(const Run& run) const {
-    Plane initial = run.table;
+  void load(const Patch& patch) const {
+    Plane initial = patch.table;
     initial.data += initial_offset_.value_or(0);
-    prefetch_later(initial, run.count);
-    transfer_tile(initial, dtype_, sums_of(run), wide_, {1, run.count}, Stores::cached, spare_);
-    if (is_mean_) std::fill_n(counts_ + run.slot, run.count, 1);
+    prefetch_next(initial, patch.extent);
+    transfer_tile(initial, dtype_, sums_of(patch), wide_, patch.extent, Stores::cached, spare_);
+    if (is_mean_) std::fill_n(counts_ + patch.slot, patch.extent.count(), 1);
   }
 
-  void store(const Run& run) const {
-    if (is_mean_)
-      visit_dtype(wide_, [&]<class T>() { divide(reinterpret_cast<T*>(sums_of(run).data), run); });
-    prefetch_later(run.table, run.count);
-    transfer_tile(sums_of(run), wide_, run.table, dtype_, {1, run.count}, Stores::cached, spare_);
+  void store(const Patch& patch) const {
+    if (is_mean_) {
+      visit_dtype(wide_,
+                  [&]<class T>() { divide(reinterpret_cast<T*>(sums_of(patch).data), patch); });
+    }
+    prefetch_next(patch.table, patch.extent);
+    transfer_tile(sums_of(patch), wide_, patch.table, dtype_, patch.extent, Stores::cached, spare_);
   }
 
   // Integers round down. The count becomes 1, so that a second visit changes nothing.
   template <class T>
-  void divide(T* sums, const Run& run) const {
-    for (int64_t at = 0; at < run.count; ++at) {
-      const int64_t count = std::exchange(counts_[run.slot + at], 1);
+  void divide(T* sums, const Patch& patch) const {
+    for (int64_t at = 0; at < patch.extent.count(); ++at) {
+      const int64_t count = std::exchange(counts_[patch.slot + at], 1);
       if constexpr (std::is_floating_point_v<T>) {
         sums[at] /= static_cast<T>(count);
       } else if constexpr (std::is_integral_v<T>) {
@@ -170,9 +198,16 @@ class Accumulator {
   std::byte* spare_;
 };
 
+// A thread finds any part of a table this small in its own cache.
+bool is_small_table(const TensorView& table) {
+  return element_count(table.sizes) * size_of(table.dtype) <= 1 << 20;
+}
+
 // Many scattered updates are best made while each part of the table passes through the cache.
 bool boxes_can_initialise(const ScatterProblem& problem) {
   const auto& [table, index, values, dim] = problem.access;
+  const bool widens = is_half(table.dtype) && problem.reduce != Reduce::none;
+  if (!widens && is_small_table(table)) return false;
   Dims covered = index.sizes;
   covered[dim] = table.sizes[dim];
   return covered == table.sizes && problem.initial.strides == table.strides &&
@@ -194,16 +229,21 @@ void apply_updates(const IndexedAccess& access, Reduce reduce,
   constexpr int64_t kMostSlots = int64_t{2} << 20;
   const Range entries{0, access.table.sizes[access.dim]};
   const int64_t lanes = boxes.largest().count();
-  int64_t part_size = ceil_div(entries.size(), ceil_div(workers, boxes.count()));
+  const bool is_worth_parting = !is_small_table(access.table) || boxes.largest().columns >= 64;
+  int64_t part_size =
+      ceil_div(entries.size(), is_worth_parting ? ceil_div(workers, boxes.count()) : 1);
   if (accumulates) part_size = std::min(part_size, std::max<int64_t>(kMostSlots / lanes, 1));
   const int64_t parts = ceil_div(entries.size(), part_size);
   const int64_t bytes = accumulates ? Accumulator(method, part_size * lanes, nullptr).bytes : 0;
   const Scratch scratch(context, workers * bytes);
 
   run_tasks(context, workers, boxes.count() * parts, [&](int64_t task, int worker) {
-    const Update update{
-        access.index.dtype, dtype, dtype, reduce, piece(entries, part_size, task % parts),
-        parts == 1};
+    const Update update{access.index.dtype,
+                        dtype,
+                        dtype,
+                        reduce,
+                        piece(entries, part_size, task % parts),
+                        1.0 / static_cast<double>(parts)};
     Box box = boxes[task / parts];
     box.start.table += update.entries.begin * box.entry_stride;
     if (!accumulates) return update_box(box, update);

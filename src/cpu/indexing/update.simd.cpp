@@ -25,25 +25,43 @@ TW_INLINE T join(T old, T value) {
   }
 }
 
+template <class T, class Value>
+TW_INLINE T read_update(const void* address) {
+  if constexpr (std::is_same_v<Value, BFloat16>) {
+    return bit_cast<float>(std::uint32_t{read_as<std::uint16_t>(address)} << 16);
+  } else if constexpr (std::is_same_v<Value, Float16>) {
+    return from_float16(U16{read_as<std::uint16_t>(address)})[0];
+  } else {
+    return read_as<T>(address);
+  }
+}
+
 using RowUpdate = void (*)(std::byte* row, const std::byte* values, int64_t count);
 using RunUpdate = void (*)(Place place, Loop loop, int64_t entry_stride, const Update& update);
 
-template <Reduce How, class T>
+// T is the type of the table, and Value that of the updates.
+template <Reduce How, class T, class Value>
 void update_row(std::byte* row, const std::byte* values, int64_t count) {
   T* __restrict to = reinterpret_cast<T*>(row);
-  const T* __restrict from = reinterpret_cast<const T*>(values);
-  for (int64_t at = 0; at < count; ++at) to[at] = join<How>(to[at], from[at]);
+  const Value* __restrict from = reinterpret_cast<const Value*>(values);
+  int64_t at = 0;
+  if constexpr (kIsHalf<Value>) {
+    for (; at + kLanes <= count; at += kLanes)
+      store(to + at, join<How>(load(to + at), load(from + at)));
+  }
+  for (; at < count; ++at) to[at] = join<How>(to[at], read_update<T, Value>(from + at));
 }
 
-template <Reduce How, class T, class Index>
+template <Reduce How, class T, class Value, class Index>
 void update_run(Place place, Loop loop, int64_t entry_stride, const Update& update) {
   const auto apply = [&](std::byte* element, int64_t at) TW_INLINE_LAMBDA {
-    write_as(element, join<How>(read_as<T>(element), read_as<T>(place.values + at * loop.values)));
+    write_as(element, join<How>(read_as<T>(element),
+                                read_update<T, Value>(place.values + at * loop.values)));
   };
   const auto entry_at = [&](int64_t at) TW_INLINE_LAMBDA -> int64_t {
     return read_as<Index>(place.index + at * loop.index);
   };
-  if (update.takes_all) {
+  if (update.share == 1) {
     TW_PRAGMA(GCC unroll 2)
     for (int64_t at = 0; at < loop.count; ++at)
       apply(place.table + at * loop.table + entry_at(at) * entry_stride, at);
@@ -71,40 +89,24 @@ struct Updaters {
   RunUpdate run;
 };
 
-Updaters updaters_for(const Update& update) {
-  const auto make = [&]<Reduce How, class T>() -> Updaters {
-    return {update_row<How, T>, update.index == DType::i32 ? update_run<How, T, std::int32_t>
-                                                           : update_run<How, T, int64_t>};
-  };
-  if (update.reduce == Reduce::none) {
-    return visit_size(size_of(update.table),
-                      [&]<class T>() { return make.template operator()<Reduce::none, T>(); });
-  }
-  return visit_dtype(update.table, [&]<class Stored>() {
-    using T = std::conditional_t<kIsHalf<Stored>, float, Stored>;
-    if (update.reduce == Reduce::sum) return make.template operator()<Reduce::sum, T>();
-    if (update.reduce == Reduce::prod) return make.template operator()<Reduce::prod, T>();
-    if (update.reduce == Reduce::amin) return make.template operator()<Reduce::amin, T>();
-    return make.template operator()<Reduce::amax, T>();
-  });
+template <Reduce How, class Value>
+Updaters updaters_of(DType index) {
+  using T = std::conditional_t<kIsHalf<Value>, float, Value>;
+  return {update_row<How, T, Value>, index == DType::i32 ? update_run<How, T, Value, std::int32_t>
+                                                         : update_run<How, T, Value, int64_t>};
 }
 
-// Calls visit(place, loop) on the run, or on pieces of it whose values were widened to float32.
-template <class Visitor>
-TW_INLINE void with_table_values(Place place, Loop loop, const Update& update, Visitor visit) {
-  if (update.values == update.table) return visit(place, loop);
-  constexpr int64_t kPiece = 256;
-  alignas(kCacheLine) std::byte widened[kPiece * sizeof(float)];
-  alignas(kCacheLine) std::byte spare[kPiece * 16];
-  for (int64_t first = 0; first < loop.count; first += kPiece) {
-    const Extent piece{1, std::min(kPiece, loop.count - first)};
-    const Place part = place.moved(loop, first);
-    transfer_tile({part.values, 0, loop.values}, update.values,
-                  dense_plane(widened, piece, sizeof(float)), DType::f32, piece, Stores::cached,
-                  spare);
-    visit(Place{widened, part.index, part.table},
-          Loop{piece.columns, sizeof(float), loop.index, loop.table});
+Updaters updaters_for(const Update& update) {
+  if (update.reduce == Reduce::none) {
+    return visit_size(size_of(update.table),
+                      [&]<class T>() { return updaters_of<Reduce::none, T>(update.index); });
   }
+  return visit_dtype(update.values, [&]<class T>() {
+    if (update.reduce == Reduce::sum) return updaters_of<Reduce::sum, T>(update.index);
+    if (update.reduce == Reduce::prod) return updaters_of<Reduce::prod, T>(update.index);
+    if (update.reduce == Reduce::amin) return updaters_of<Reduce::amin, T>(update.index);
+    return updaters_of<Reduce::amax, T>(update.index);
+  });
 }
 
 void update_rows(const Box& box, const Update& update, RowUpdate update_one) {
@@ -127,11 +129,8 @@ void update_rows(const Box& box, const Update& update, RowUpdate update_one) {
       }
       const int64_t entry = own_entry(step);
       if (entry < 0) continue;
-      Place place = start.moved(box.steps, step);
-      place.table += entry * box.entry_stride;
-      with_table_values(place, box.columns, update, [&](Place part, Loop loop) {
-        update_one(part.table, part.values, loop.count);
-      });
+      update_one(start.table + entry * box.entry_stride, start.values + step * box.steps.values,
+                 box.columns.count);
     }
   }
 }
@@ -143,11 +142,8 @@ void update_box(const Box& box, const Update& update) {
   if (box.moves_rows(size_of(update.values), size_of(update.table)))
     return update_rows(box, update, updaters.row);
   const std::array loops = box.loops();
-  for_each_run(box.start, loops, [&](Place place) {
-    with_table_values(place, loops[2], update, [&](Place part, Loop loop) {
-      updaters.run(part, loop, box.entry_stride, update);
-    });
-  });
+  for_each_run(box.start, loops,
+               [&](Place place) { updaters.run(place, loops[2], box.entry_stride, update); });
 }
 
 TW_TARGET_END

@@ -54,25 +54,20 @@ TW_INLINE V with_sign_of(V magnitude, V sign) {
                      (bit_cast<Bits>(sign) & bit_cast<Bits>(-V{})));
 }
 
-// For magnitudes well below kWhole.
+// For the biased exponent of a normal number, in the low bits.
 template <class V>
-TW_INLINE V nearest_whole(V x) {
-  constexpr auto kShift = 3 * Format<V>::kWhole / 2;
-  return (x + kShift) - kShift;
+TW_INLINE V power_of_two(typename Format<V>::Bits biased) {
+  return bit_cast<V>(biased << Format<V>::kMantissa);
 }
 
-// For a whole exponent of a normal number.
+// e^x = 2^n · (1 + excess). The low bits of `biased` hold n + bias.
 template <class V>
-TW_INLINE V power_of_two(V exponent) {
-  using F = Format<V>;
-  return bit_cast<V>(bit_cast<typename F::Bits>(exponent + (F::kWhole + F::kBias)) << F::kMantissa);
-}
-
-// e^x = 2^exponent · (1 + excess).
-template <class V>
-TW_INLINE V split_exp(V x, V& exponent) {
-  constexpr auto kShift = 3 * Format<V>::kWhole / 2;  // As in nearest_whole.
-  exponent = fma(x, constant<V>(1.4426950408889634), constant<V>(kShift)) - kShift;
+TW_INLINE V split_exp(V x, double bias, typename Format<V>::Bits& biased) {
+  const V shift =
+      constant<V>(1.5 * Format<V>::kWhole + bias);  // Adding it rounds to a whole number.
+  const V shifted = fma(x, constant<V>(1.4426950408889634), shift);
+  biased = bit_cast<typename Format<V>::Bits>(shifted);
+  const V exponent = shifted - shift;
   V rest = fma(exponent, constant<V>(-Format<V>::kLn2High), x);
   rest = fma(exponent, constant<V>(-Format<V>::kLn2Low), rest);
   V series;
@@ -89,11 +84,11 @@ TW_INLINE V split_exp(V x, V& exponent) {
 template <class V>
 TW_INLINE V exp(V x) {
   const V limit = constant<V>(kIsF32<V> ? 110 : 750);
-  V exponent;
-  const V excess = split_exp(min(limit, max(-limit, x)), exponent);
+  typename Format<V>::Bits biased;
+  const V excess = split_exp(min(limit, max(-limit, x)), 2 * Format<V>::kBias, biased);
   // Two factors reach the subnormals and infinity.
-  const V half = nearest_whole(exponent * constant<V>(0.5));
-  return (excess + 1) * power_of_two(half) * power_of_two(exponent - half);
+  const V first = power_of_two<V>(biased >> 1);
+  return fma(excess, first, first) * power_of_two<V>(biased - (biased >> 1));
 }
 
 // e^x for x ≤ 0, as softmax needs it: exactly 1 at 0, and 0 rather than a subnormal, which is slow
@@ -142,21 +137,22 @@ TW_INLINE V log(V x) {
 
 template <class V>
 TW_INLINE V tanh(V x) {
-  V exponent;
-  const V excess = split_exp(max(constant<V>(-40), magnitude_of(x) * -2), exponent);
-  const V scale = power_of_two(exponent);
+  typename Format<V>::Bits biased;
+  const V excess = split_exp(max(constant<V>(-40), magnitude_of(x) * -2), Format<V>::kBias, biased);
+  const V scale = power_of_two<V>(biased);
   const V decay_less_one = fma(excess, scale, scale - 1);
   return with_sign_of(decay_less_one / (decay_less_one + 2), x);
 }
 
 template <class V>
 TW_INLINE V sigmoid(V x) {
-  // The power of two is taken too large and then reduced, which reaches the subnormals.
-  V exponent;
-  const V excess = split_exp(max(constant<V>(kIsF32<V> ? -110 : -750), -magnitude_of(x)), exponent);
-  const V scale = power_of_two(exponent + 64);
-  const V decay = fma(excess, scale, scale) * constant<V>(0x1p-64);
-  return (x < 0 ? decay : constant<V>(1)) / (decay + 1);
+  // Both sides of the fraction are taken 2^64 times too large, which reaches the subnormals.
+  const V one = constant<V>(0x1p64);
+  const V power = max(constant<V>(kIsF32<V> ? -110 : -750), -magnitude_of(x));
+  typename Format<V>::Bits biased;
+  const V excess = split_exp(power, Format<V>::kBias + 64, biased);
+  const V decay = fma(excess, power_of_two<V>(biased), power_of_two<V>(biased));
+  return (x < 0 ? decay : one) / (decay + one);
 }
 
 template <class V>

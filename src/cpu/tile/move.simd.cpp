@@ -18,6 +18,24 @@ void move_short_rows(Plane from, Plane to, int64_t rows, int64_t bytes) {
   }
 }
 
+// memcpy turns to string instructions for long runs, which some CPUs do at half speed.
+TW_INLINE void copy_cached(const std::byte* from, std::byte* to, int64_t bytes) {
+  if (bytes < kVectorBytes) return static_cast<void>(std::memcpy(to, from, bytes));
+  const auto move = [=](int64_t at) TW_INLINE_LAMBDA {
+    store_bits(to + at, load_bits<U32>(from + at));
+    keep_order();  // Or the compiler would call memcpy after all.
+  };
+  move(0);
+  // From here on, no store crosses a cache line.
+  int64_t at = kVectorBytes - (reinterpret_cast<std::intptr_t>(to) & (kVectorBytes - 1));
+  for (; at + 4 * kVectorBytes <= bytes; at += 4 * kVectorBytes) {
+    TW_UNROLL
+    for (int i = 0; i < 4; ++i) move(at + i * kVectorBytes);
+  }
+  for (; at + kVectorBytes < bytes; at += kVectorBytes) move(at);
+  move(bytes - kVectorBytes);
+}
+
 void move_rows(Plane from, Plane to, int64_t rows, int64_t bytes, Stores stores) {
   if (bytes <= 32) {
     if (bytes >= 16) return move_short_rows<Vector<std::uint8_t, 16>>(from, to, rows, bytes);
@@ -142,13 +160,7 @@ void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stor
   constexpr int64_t kShortestStreamed = 128;
   if (stores == Stores::cached || bytes < kShortestStreamed) {
     if (next != nullptr) prefetch_bytes(next, 0, bytes);
-    if (bytes < kVectorBytes) return static_cast<void>(std::memcpy(to, from, bytes));
-    // memcpy turns to string instructions for long runs, which some CPUs do at half speed.
-    for (int64_t at = 0; at + kVectorBytes < bytes; at += kVectorBytes) {
-      store_bits(to + at, load_bits<U32>(from + at));
-      keep_order();  // Or the compiler would call memcpy after all.
-    }
-    return store_bits(to + bytes - kVectorBytes, load_bits<U32>(from + bytes - kVectorBytes));
+    return copy_cached(from, to, bytes);
   }
   const int64_t ahead = next != nullptr ? next - from : kPrefetchDistance;
   int64_t at = -reinterpret_cast<std::intptr_t>(to) & 15;
