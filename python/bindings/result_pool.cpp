@@ -57,7 +57,8 @@ std::unique_ptr<Block> map_block(int64_t bytes) {
 void give_back(void* pointer) noexcept {
   std::unique_ptr<Block> block(static_cast<Block*>(pointer));
 #ifdef MADV_FREE
-  madvise(block->data(), block->bytes, MADV_FREE);  // The system may take the pages if it is short.
+  // The system may then take the pages if it is short. For a small block that costs too much time.
+  if (block->bytes > 32 * kHugePage) madvise(block->data(), block->bytes, MADV_FREE);
 #endif
   auto& idle = idle_blocks();
   idle.push_front(std::move(block));

@@ -55,8 +55,8 @@ class Tiling {
   // Calls body(tiles, worker) on runs that cover all tiles.
   template <class Body>
   void share(const Context& context, int workers, const Body& body) const {
-    // One run for each thread keeps a small tensor in the same caches from call to call.
-    const int64_t runs = bytes_ < (int64_t{workers} << 21) ? 1 : 4;
+    // While the tensors fit in the cache, taking over another core's run costs more than waiting.
+    const int64_t runs = should_stream() ? 8 : 1;
     run_ranges(context, workers, tile_count_, 1, runs, body);
   }
 

@@ -1,6 +1,9 @@
 // Sums and products need so little arithmetic that passing strips through the L1 cache would show.
 
+#include <cmath>
+
 #include "cpu/elementwise/kernels.hpp"
+#include "cpu/simd/shuffle.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -13,24 +16,17 @@ struct Link {
   Op op;
   int tensor;  // Negative for a constant.
   float constant;
-
-  // Of a link that is constant along the rows.
-  template <class T>
-  TW_INLINE F32 value_in(const Plane* planes, int64_t row) const {
-    if (tensor < 0) return splat(constant);
-    using Bits = typename Stored<T>::Bits;
-    const std::byte* element = planes[tensor].data + row * planes[tensor].row_stride;
-    return Stored<T>::decode(read_as<LaneOf<Bits>>(element) - Bits{});
-  }
-
-  bool is_dense_in(const Plane* planes) const {
-    return tensor >= 0 && planes[tensor].column_stride != 0;
-  }
 };
 
 template <class T>
 TW_INLINE T* row_of(const Plane& plane, int64_t row) {
   return reinterpret_cast<T*>(plane.data + row * plane.row_stride);
+}
+
+template <class T>
+TW_INLINE F32 repeat(const T* element) {
+  using Bits = typename Stored<T>::Bits;
+  return Stored<T>::decode(read_as<LaneOf<Bits>>(element) - Bits{});
 }
 
 TW_INLINE F32 join_link(Op op, F32 a, F32 b) {
@@ -53,6 +49,7 @@ struct Chain {
   bool add_leaf(const Instruction& leaf, Op op) {
     if (size == kMaxLinks || compute_type(leaf.dtype) != DType::f32) return false;
     if (leaf.kind == Instruction::Kind::constant) {
+      if (std::isnan(leaf.constant.real())) return false;  // Its low bits could upset Spread.
       links[size++] = {op, -1, static_cast<float>(leaf.constant.real())};
     } else if (leaf.kind == Instruction::Kind::load) {
       links[size++] = {op, leaf.arguments[0], 0};
@@ -136,9 +133,14 @@ void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Store
   for (int64_t row = 0; row < extent.rows; ++row) {
     for (int i = 0; i < chain.size; ++i) {
       const Link& link = chain.links[i];
-      sources[i] = link.is_dense_in(planes)
-                       ? Source<T>{row_of<T>(planes[link.tensor], row), 0, link.op}
-                       : Source<T>{nullptr, link.value_in<T>(planes, row)[0], link.op};
+      sources[i] = {nullptr, link.constant, link.op};
+      if (link.tensor < 0) continue;
+      const T* start = row_of<T>(planes[link.tensor], row);
+      if (planes[link.tensor].column_stride != 0) {
+        sources[i].run = start;
+      } else {
+        sources[i].value = repeat(start)[0];
+      }
     }
     T* out = row_of<T>(planes[0], row);
     const std::span<const Source<T>> all(sources, chain.size);
@@ -147,45 +149,90 @@ void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Store
   }
 }
 
+// The elements that fill one vector in memory, as float32 in whichever order is quickest.
+template <class T>
+struct Spread {
+  static constexpr int kParts = 4 / sizeof(T);
+  F32 parts[kParts];
+
+  TW_INLINE static Spread read(const T* run) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const U32 pairs = load_bits<U32>(run);
+      return {bit_cast<F32>(pairs << 16), bit_cast<F32>(pairs & 0xffff0000U)};
+    } else if constexpr (kParts == 2) {
+      return {load(run), load(run + kLanes)};
+    } else {
+      return {load(run)};
+    }
+  }
+
+  TW_INLINE U32 bits() const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      // A NaN that comes of bfloat16 arithmetic has no low bits, so rounding leaves it alone.
+      const auto rounded = [](F32 part) TW_INLINE_LAMBDA {
+        return bit_cast<U32>(part) + 0x7fffU + (bit_cast<U32>(part) >> 16 & 1U);
+      };
+      return rounded(parts[0]) >> 16 | (rounded(parts[1]) & 0xffff0000U);
+    } else if constexpr (kParts == 2) {
+      return concatenate(to_float16(parts[0]), to_float16(parts[1]));
+    } else {
+      return bit_cast<U32>(parts[0]);
+    }
+  }
+};
+
 // The commonest chains run with no branch on their links. `Dense` has a bit for each link that is
-// not constant along the rows, which are at least one vector long.
+// not constant along the rows, which fill at least one vector.
 template <class T, unsigned Dense, Op... Ops>
 void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
   constexpr Op kOps[] = {Op::add, Ops...};
   constexpr int kLinks = std::size(kOps);
-  const int64_t last = extent.columns - kLanes;
+  constexpr int kStep = kVectorBytes / sizeof(T);
+  const int64_t last = extent.columns - kStep;
+  const Plane result = planes[0];
+  Plane operands[kLinks] = {};
+  F32 values[kLinks] = {};
+  TW_UNROLL
+  for (int i = 0; i < kLinks; ++i) {
+    const Link& link = chain.links[i];
+    values[i] = splat(link.constant);
+    if (link.tensor >= 0) operands[i] = planes[link.tensor];
+  }
   for (int64_t row = 0; row < extent.rows; ++row) {
     const T* runs[kLinks] = {};
-    F32 values[kLinks] = {};
     TW_UNROLL
     for (int i = 0; i < kLinks; ++i) {
-      if ((Dense >> i & 1) != 0) runs[i] = row_of<T>(planes[chain.links[i].tensor], row);
-      if ((Dense >> i & 1) == 0) values[i] = chain.links[i].value_in<T>(planes, row);
+      runs[i] = row_of<T>(operands[i], row);
+      if ((Dense >> i & 1) == 0 && runs[i] != nullptr) values[i] = repeat(runs[i]);
     }
     const auto result_at = [&](int64_t at, bool prefetches = false) TW_INLINE_LAMBDA {
-      F32 result{};
+      Spread<T> joined{};
       TW_UNROLL
       for (int i = 0; i < kLinks; ++i) {
-        if (prefetches && (Dense >> i & 1) != 0) prefetch(runs[i] + at, kPrefetchDistance);
-        const F32 value = (Dense >> i & 1) != 0 ? load(runs[i] + at) : values[i];
-        result = i == 0 ? value : join_link(kOps[i], result, value);
+        const bool is_dense = (Dense >> i & 1) != 0;
+        if (prefetches && is_dense) prefetch(runs[i] + at, kPrefetchDistance);
+        const Spread<T> own = is_dense ? Spread<T>::read(runs[i] + at) : Spread<T>{};
+        TW_UNROLL
+        for (int part = 0; part < Spread<T>::kParts; ++part) {
+          const F32 value = is_dense ? own.parts[part] : values[i];
+          joined.parts[part] = i == 0 ? value : join_link(kOps[i], joined.parts[part], value);
+        }
       }
-      return Stored<T>::encode(result);
+      return joined.bits();
     };
-    T* out = row_of<T>(planes[0], row);
+    T* out = row_of<T>(result, row);
     // It overlaps the vector before it, so it is computed before an in-place row changes.
-    const auto ragged_end =
-        extent.columns % kLanes != 0 ? result_at(last) : typename Stored<T>::Bits{};
+    const U32 ragged_end = extent.columns % kStep != 0 ? result_at(last) : U32{};
     int64_t at = 0;
     if (can_stream(stores, out)) {
-      for (; at <= last; at += kLanes) stream_bits(out + at, result_at(at, true));
+      for (; at <= last; at += kStep) stream_bits(out + at, result_at(at, true));
     }
-    for (; at + 3 * kLanes <= last; at += 4 * kLanes) {
-      TW_UNROLL
-      for (int i = 0; i < 4 * kLanes; i += kLanes) store_bits(out + at + i, result_at(at + i));
+    for (; at + kStep <= last; at += 2 * kStep) {
+      store_bits(out + at, result_at(at));
+      store_bits(out + at + kStep, result_at(at + kStep));
     }
-    for (; at <= last; at += kLanes) store_bits(out + at, result_at(at));
-    if (at < extent.columns) store_bits(out + last, ragged_end);
+    if (at <= last) store_bits(out + at, result_at(at));
+    if (extent.columns % kStep != 0) store_bits(out + last, ragged_end);
   }
 }
 
@@ -251,7 +298,7 @@ void run_chain(const ElementwiseProblem& problem, Context& context) {
   const std::array tiles_by_length{any, quick != nullptr ? quick : any};
   tiling.share(context, tiling.workers(context, 0.03 * chain.size), [&](Range tiles, int) {
     tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
-      tiles_by_length[extent.columns >= kLanes ? 1 : 0](chain, planes, extent, stores);
+      tiles_by_length[extent.columns >= 2 * kLanes ? 1 : 0](chain, planes, extent, stores);
     });
     if (stores == Stores::streaming) finish_streaming();
   });

@@ -117,7 +117,7 @@ void run_gather(const GatherProblem& problem, Context& context) {
       ceil_div(steps.size(), workers == 1 ? 1 : ceil_div(int64_t{2} * workers, boxes.count()));
   const int64_t tasks_per_box = ceil_div(steps.size(), steps_per_task);
   std::atomic<bool> in_range = true;
-  run_tasks(context, workers, boxes.count() * tasks_per_box, [&](int64_t task, int) {
+  run_tasks_by_region(context, workers, boxes.count() * tasks_per_box, [&](int64_t task, int) {
     Box box = boxes[task / tasks_per_box];
     const Range some = piece(steps, steps_per_task, task % tasks_per_box);
     box.start = box.start.moved(box.steps, some.begin);

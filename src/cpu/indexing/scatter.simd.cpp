@@ -207,11 +207,15 @@ bool is_small_table(const TensorView& table) {
 bool boxes_can_initialise(const ScatterProblem& problem) {
   const auto& [table, index, values, dim] = problem.access;
   const bool widens = is_half(table.dtype) && problem.reduce != Reduce::none;
-  if (!widens && is_small_table(table)) return false;
+  const bool lanes_are_compact =
+      table.strides[dim] == 1 &&
+      !exceeds_cache(2 * element_count(table.sizes) * size_of(table.dtype));
+  if (!widens && (is_small_table(table) || lanes_are_compact || is_row_index(problem.access)))
+    return false;
   Dims covered = index.sizes;
   covered[dim] = table.sizes[dim];
   return covered == table.sizes && problem.initial.strides == table.strides &&
-         4 * index.sizes[dim] >= table.sizes[dim] && !is_row_index(problem.access) &&
+         4 * index.sizes[dim] >= table.sizes[dim] &&
          (same_elements(problem.initial, table) || !may_overlap(problem.initial, table));
 }
 
@@ -237,7 +241,7 @@ void apply_updates(const IndexedAccess& access, Reduce reduce,
   const int64_t bytes = accumulates ? Accumulator(method, part_size * lanes, nullptr).bytes : 0;
   const Scratch scratch(context, workers * bytes);
 
-  run_tasks(context, workers, boxes.count() * parts, [&](int64_t task, int worker) {
+  run_tasks_by_region(context, workers, boxes.count() * parts, [&](int64_t task, int worker) {
     const Update update{access.index.dtype,
                         dtype,
                         dtype,

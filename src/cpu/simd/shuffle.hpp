@@ -23,6 +23,20 @@ TW_INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>{});
 }
 
+template <int... Lane>
+TW_INLINE U32 concatenate(U16 low, U16 high, std::integer_sequence<int, Lane...> /*lanes*/) {
+#if __has_builtin(__builtin_shufflevector)
+  return bit_cast<U32>(__builtin_shufflevector(low, high, Lane...));
+#else
+  const U16 halves[] = {low, high};
+  return load_bits<U32>(halves);
+#endif
+}
+
+TW_INLINE U32 concatenate(U16 low, U16 high) {
+  return concatenate(low, high, std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
 // Cuts a and b into runs of Width lanes and takes the even (or odd) runs of both, in turns.
 template <int Width, bool Odd>
 struct AlternateRuns {

@@ -1,5 +1,6 @@
 #include "core/convert.hpp"
 
+#include "cpu/simd/shuffle.hpp"
 #include "cpu/tile/transfer.hpp"
 
 TW_TARGET_BEGIN
@@ -10,13 +11,24 @@ bool is_narrow_float(DType dtype) { return dtype == DType::f32 || is_half(dtype)
 template <class From, class To>
 void convert_floats(const From* from, To* to, int64_t count, Stores stores) {
   int64_t at = 0;
+  // Results are stored a whole vector at a time.
+  constexpr int kStep = kVectorBytes / sizeof(To);
+  const auto result_at = [from](int64_t first) TW_INLINE_LAMBDA {
+    if constexpr (kStep == kLanes) {
+      return load(from + first);
+    } else {
+      return concatenate(Stored<To>::encode(load(from + first)),
+                         Stored<To>::encode(load(from + first + kLanes)));
+    }
+  };
   if (can_stream(stores, to)) {
-    for (; at + kLanes <= count; at += kLanes) {
+    for (; at + kStep <= count; at += kStep) {
       prefetch(from + at, kPrefetchDistance);
-      stream_bits(to + at, Stored<To>::encode(load(from + at)));
+      stream_bits(to + at, result_at(at));
     }
   }
-  TW_PRAGMA(GCC unroll 4)
+  TW_PRAGMA(GCC unroll 2)
+  for (; at + kStep <= count; at += kStep) store_bits(to + at, result_at(at));
   for (; at + kLanes <= count; at += kLanes) store(to + at, load(from + at));
   if (at < count) store_first(to + at, load_first(from + at, count - at), count - at);
 }
