@@ -113,6 +113,7 @@ class Decode {
   TW_INLINE void for_each_strip(const KeyBlock& block, int64_t count, const KeyBlock& next,
                                 Visitor visit) const {
     const int64_t heads = block_.kv_heads.size();
+    if (heads == 1) return for_each_strip_of_one_head(block, count, next, visit);
     // The prefetches run some strips ahead, and into the next block.
     const KeyBlock* later = &block;
     int64_t later_key = 0;
@@ -134,6 +135,26 @@ class Decode {
                        block.columns, per_head_};
         visit(work, head * per_head_, key);
       }
+    }
+  }
+
+  // One head is one run of memory, and a core reads several runs faster than one. So the next block
+  // is prefetched as four runs side by side.
+  template <class Visitor>
+  TW_INLINE void for_each_strip_of_one_head(const KeyBlock& block, int64_t count,
+                                            const KeyBlock& next, Visitor visit) const {
+    constexpr int kRuns = 4;
+    const int64_t run_length = round_up(count, kStripRows) / kRuns;
+    int64_t offsets[kStripRows];
+    const Strip ahead{strip_of(next, 0, 0).base, offsets};
+    for (int64_t key = 0; key < count; key += kStripRows) {
+      TW_UNROLL
+      for (int i = 0; i < kStripRows; ++i) {
+        offsets[i] = next.offsets[i % kRuns * run_length + key / kRuns + i / kRuns];
+      }
+      StripWork work{strip_of(block, 0, key), ahead, std::min(kStripRows, count - key),
+                     block.columns, per_head_};
+      visit(work, 0, key);
     }
   }
 

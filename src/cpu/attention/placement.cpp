@@ -78,7 +78,8 @@ void Placement::locate_keys(const Operand& operand, Range some, int64_t* offsets
   const int64_t stride = operand.row_stride;
   const auto& table = batching_.page_table;
   if (!table) {
-    for (int64_t i = 0; i < some.size(); ++i) offsets[i] = (some.begin + i) * stride;
+    int64_t offset = some.begin * stride;
+    for (int64_t i = 0; i < some.size(); ++i, offset += stride) offsets[i] = offset;
     return;
   }
   const int64_t page_size = batching_.page_size;

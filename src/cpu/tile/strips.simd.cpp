@@ -11,6 +11,13 @@ namespace {
 template <class T>
 constexpr int kPerLine = kIsBlock<T> ? kBlockValues : kCacheLine / sizeof(T);
 
+// Hides how a pointer was formed. GCC would otherwise form it again for every load.
+template <class T>
+TW_INLINE const T* opaque(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <class Visitor>
 void visit_strip_type(DType dtype, Visitor visit) {
   is_quantized(dtype) ? visit_block(dtype, visit) : visit_narrow_float(dtype, visit);
@@ -39,10 +46,17 @@ template <class T, int Queries>
     TW_UNROLL
     for (int part = 0; part < kKeys; part += kTogether) {
       if (first + part >= work.keys) continue;
+      const T* rows[kTogether];
+      const T* later_rows[kTogether];
+      TW_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        rows[i] = opaque(work.strip.row<T>(first + part + i));
+        later_rows[i] = opaque(work.ahead.row<T>(first + part + i));
+      }
       const auto add = [&](int64_t column, auto load_key) TW_INLINE_LAMBDA {
         TW_UNROLL
         for (int key = part; key < part + kTogether; ++key) {
-          const F32 k = load_key(work.strip.row<T>(first + key));
+          const F32 k = load_key(rows[key - part]);
           TW_UNROLL
           for (int query = 0; query < Queries; ++query) {
             F32& sum = sums[query * kKeys + key];
@@ -52,9 +66,7 @@ template <class T, int Queries>
       };
       const auto prefetch_line = [&](int64_t column) TW_INLINE_LAMBDA {
         TW_UNROLL
-        for (int key = part; key < part + kTogether; ++key) {
-          prefetch(element_at(work.ahead.row<T>(first + key), column));
-        }
+        for (const T* later : later_rows) prefetch(element_at(later, column));
       };
       int64_t column = 0;
       const auto add_whole = [&](int at) TW_INLINE_LAMBDA {
