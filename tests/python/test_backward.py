@@ -118,3 +118,10 @@ def test_forward_mode_is_refused():
         x = torch.autograd.forward_ad.make_dual(torch.ones(2, 2), torch.ones(2, 2))
         with pytest.raises(NotImplementedError, match="forward-mode tangent"):
             tw.attention(x, x, x)
+
+
+def test_a_second_derivative_is_refused():
+    q = torch.randn(2, 5, 8, requires_grad=True)
+    (gradient,) = torch.autograd.grad(tw.attention(q, q, q).sum(), q, create_graph=True)
+    with pytest.raises(RuntimeError, match="autograd formula"):
+        gradient.sum().backward()

@@ -234,3 +234,18 @@ def test_fuse_makes_no_full_size_temporary(run_python):
 
 def test_a_fused_scale_takes_its_numbers_as_arguments():
     assert tw.fuse(tw.scale)(torch.ones(1), 2.0, 1.0).item() == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_short_kernels_on_every_half_value(dtype):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)[3:]
+    y = x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))]
+    odd_nan = np.array(2**63 - 1).view(np.float64).item()
+    calls = [(name, (x,)) for name in ("neg", "abs", "relu", "sqrt")]
+    calls += [(name, (x, b)) for name in ("add", "sub", "mul") for b in (y, y[:1], 0.3, odd_nan)]
+    for name, (first, *rest) in calls:
+        wide = [b.float() if torch.is_tensor(b) else b for b in (first, *rest)]
+        in_place = first.clone()
+        getattr(tw, name)(in_place, *rest, out=in_place)
+        expected = getattr(torch, name)(*wide).to(dtype)
+        torch.testing.assert_close(in_place, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,6 +1,10 @@
 // Stands in for the compiler's header, so that the AVX-512 target runs on any x86-64 CPU.
 #pragma once
 
+#include <emmintrin.h>
+
+// NOLINTBEGIN(bugprone-reserved-identifier,bugprone-signed-char-misuse)
+#define __m128bh simde_alias_m128bh  // A recent Clang has its own.
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
@@ -8,7 +12,6 @@
 #include <cstdint>
 #include <cstring>
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
 #define __builtin_cpu_supports(feature) true
 
 // The rest are the intrinsics that SIMDe 0.7 lacks, and the masked accesses, which must not touch
@@ -71,4 +74,4 @@ inline __m256i to_half(__m512 value) {
 #define _mm512_cvtph_ps emulated::from_half
 #define _mm512_maskz_cvtps_ph(all_lanes, value, to_nearest) emulated::to_half(value)
 #define _mm512_stream_si512 _mm512_store_si512
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier,bugprone-signed-char-misuse)
