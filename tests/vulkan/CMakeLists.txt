@@ -15,11 +15,11 @@ if(sdk AND EXISTS ${sdk}/${lavapipe})
   set(validated VK_ICD_FILENAMES=${sdk}/${lavapipe} LD_LIBRARY_PATH=${sdk}/lib
     VK_LAYER_PATH=${sdk}/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation
     VK_KHRONOS_VALIDATION_VALIDATE_SYNC=true)
-  # Only attention depends on the subgroup size, and only a size of 8 has cooperative matrices.
-  set(attention "*/attention:*/serving:Validated.*")
-  add_vulkan_test(Subgroups4 ${attention} ${validated} LP_NATIVE_VECTOR_WIDTH=128 TILEWRIGHT_VULKAN_STAGING=1)
+  # Only a size of 8 has cooperative matrices.
+  set(suite "*GpuConformance*:Validated.*")
+  add_vulkan_test(Subgroups4 ${suite} ${validated} LP_NATIVE_VECTOR_WIDTH=128 TILEWRIGHT_VULKAN_STAGING=1)
   add_vulkan_test(Subgroups8 "-AnyDriver.*" ${validated} LP_NATIVE_VECTOR_WIDTH=256)
-  add_vulkan_test(Subgroups16 ${attention} ${validated} LP_NATIVE_VECTOR_WIDTH=512)
+  add_vulkan_test(Subgroups16 ${suite} ${validated} LP_NATIVE_VECTOR_WIDTH=512)
 else()
   message(STATUS "With no lavapipe under VULKAN_SDK, the Vulkan tests use the system's driver, "
     "and leave out the conformance suite, the validation layer and cooperative matrices")

@@ -35,6 +35,7 @@ void main() {
   }
   barrier();
   for (int row = thread() / SIDE; row < rows && lane < columns; row += GROUP_SIZE / SIDE) {
-    store_bits(to + row * to_step, SIZE, packUint2x32(uvec2(low[row][lane], SIZE == 8 ? high[row][lane] : 0)));
+    if (SIZE == 8) Two(to + row * to_step).value = uvec2(low[row][lane], high[row][lane]);
+    if (SIZE != 8) store_bits(to + row * to_step, SIZE, uint64_t(low[row][lane]));
   }
 }

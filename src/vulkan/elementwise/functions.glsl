@@ -25,7 +25,7 @@ real logarithm(real x) {
   // x = 2^exponent · (1 + f), with 1 + f between √½ and √2.
   bool is_tiny = x < real(1e-30);
   int whole;
-  precise real f = frexp(is_tiny ? x * real(18446744073709551616.0lf) : x, whole);
+  precise real f = split_normal(is_tiny ? x * real(18446744073709551616.0lf) : x, whole);
   bool is_low = f < real(0.7071067811865476lf);
   f = (is_low ? f + f : f) - 1;
   real exponent = real(whole - int(is_low) - (is_tiny ? 64 : 0));

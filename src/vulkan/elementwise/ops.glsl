@@ -14,6 +14,8 @@ bool holds(int op, bool is_less, bool is_equal) {
 // The first argument only chooses the type.
 float power_of_two(float like, int exponent) { return intBitsToFloat((exponent + 127) << 23); }
 
+float split_normal(float x, out int exponent) { return frexp(x, exponent); }
+
 float exp_series(float x) {
   return (((0.00138146023 * x + 0.00836871564) * x + 0.041668389) * x + 0.166665211) * x + 0.49999994;
 }
@@ -47,6 +49,12 @@ float gelu(float x) {
 #ifdef FLOAT64
 bool is_nan(double x) { return low_bits(doubleBitsToUint64(x), 63) > 0x7ff0000000000000ul; }
 double power_of_two(double like, int exponent) { return int64BitsToDouble(int64_t(exponent + 1023) << 52); }
+
+// Like frexp, for a positive normal number. lavapipe crashes on its own in 16 lanes.
+double split_normal(double x, out int exponent) {
+  exponent = int(doubleBitsToUint64(x) >> 52) - 1022;
+  return uint64BitsToDouble(low_bits(doubleBitsToUint64(x), 52) + (1022ul << 52));
+}
 
 double exp_series(double x) {
   double sum = 0, factor = 1.0lf / 6227020800.0lf;
