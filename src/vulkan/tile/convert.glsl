@@ -16,7 +16,8 @@ uint from_float16(uint bits) {
 
 uint to_float16(uint bits) {
   uint magnitude = bits & 0x7fffffffu;
-  uint subnormal = uint(roundEven(uintBitsToFloat(min(magnitude, 0x38800000u)) * 16777216.0));
+  uint digits = magnitude & 0x7fffffu | 0x800000u, dropped = 126 - clamp(magnitude >> 23, 101u, 112u);
+  uint subnormal = (digits + (1u << dropped - 1) - 1 + (digits >> dropped & 1u)) >> dropped;
   uint normal = min((magnitude - 0x38000000u + 0xfffu + (magnitude >> 13 & 1u)) >> 13, 0x7c00u);
   return (magnitude > 0x7f800000u ? 0x7e00u : magnitude < 0x38800000u ? subnormal : normal) | bits >> 16 & 0x8000u;
 }
