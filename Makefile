@@ -33,7 +33,7 @@ test: .venv/dev-tools install
 	pytest --numprocesses 2
 
 lint: .venv/dev-tools
-	clang-format --dry-run --Werror $(CXX_FILES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
 	mypy
@@ -42,7 +42,7 @@ lint: .venv/dev-tools
 	python scripts/tidy.py build/test build/neon
 
 format: .venv/dev-tools
-	clang-format -i $(CXX_FILES)
+	@clang-format -i $(CXX_FILES)
 	ruff check --fix-only --quiet
 	ruff format
 

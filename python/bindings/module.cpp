@@ -60,6 +60,7 @@ void bind_system(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   using namespace tilewright::python;
+  nb::set_leak_warnings(false);  // PyTorch's registries hold our objects until the process ends.
   numpy::initialise();
   nb::register_exception_translator(translate_error);
   const nb::exception<GradientError> gradient_error(module, "GradientError",

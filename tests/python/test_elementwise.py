@@ -247,5 +247,8 @@ def test_short_kernels_on_every_half_value(dtype):
         wide = [b.float() if torch.is_tensor(b) else b for b in (first, *rest)]
         in_place = first.clone()
         getattr(tw, name)(in_place, *rest, out=in_place)
-        expected = getattr(torch, name)(*wide).to(dtype)
+        # PyTorch's square root in float32 is not correctly rounded.
+        expected = (first.double().sqrt() if name == "sqrt" else getattr(torch, name)(*wide)).to(
+            dtype
+        )
         torch.testing.assert_close(in_place, expected, rtol=0, atol=0, equal_nan=True)
