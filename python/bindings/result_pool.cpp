@@ -73,6 +73,7 @@ void give_back(void* pointer) noexcept {
 }  // namespace
 
 nanobind::capsule take_result_memory(int64_t bytes, void*& data) {
+  bytes = round_up(bytes, kHugePage);
   auto& idle = idle_blocks();
   const auto fitting = std::ranges::find_if(idle, [bytes](const auto& block) {
     return block->bytes >= bytes && block->bytes <= bytes + bytes / 4;
@@ -82,7 +83,7 @@ nanobind::capsule take_result_memory(int64_t bytes, void*& data) {
     block = std::move(*fitting);
     idle.erase(fitting);
   } else {
-    block = map_block(round_up(bytes, kHugePage));
+    block = map_block(bytes);
   }
   data = block->data();
   return {block.release(), give_back};

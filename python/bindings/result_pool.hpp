@@ -6,9 +6,9 @@
 
 namespace tilewright::python {
 
-// From this size on, malloc returns memory to the system, which must clear it for the next result.
-// That takes longer than most ops do.
-inline constexpr std::int64_t kSmallestPooledResult = std::int64_t{16} << 20;
+// From this size on, malloc often returns memory to the system, which must clear it for the next
+// result. That takes longer than most ops do.
+inline constexpr std::int64_t kSmallestPooledResult = std::int64_t{4} << 20;
 
 // Memory on huge pages. When the capsule dies, it is kept for a later result of about that size.
 nanobind::capsule take_result_memory(std::int64_t bytes, void*& data);

@@ -285,7 +285,7 @@ void run_chain(const ElementwiseProblem& problem, Context& context) {
   Chain chain;
   chain.parse(problem, problem.results[0]);
   const Tiling tiling(problem.shape, problem.tensors, kTileElements, 0);
-  const Stores stores = stores_for(problem, tiling);
+  const Stores stores = stores_for_rows(problem, tiling);
   unsigned dense = 0;
   for (int i = 0; i < chain.size; ++i) {
     const int tensor = chain.links[i].tensor;
