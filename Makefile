@@ -18,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format install
+.PHONY: run test lint mypy tidy format install
 
 run: install
 	tilewright bench --quick
@@ -27,16 +27,22 @@ test: .venv/dev-tools install
 	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 	cmake --build --preset test
 	ctest --preset test --parallel 2
-	for preset in sanitize neon; do \
-	  cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset --parallel 2 || exit; \
-	done
-	pytest --numprocesses 2
+	$(MAKE) --jobs 2 preset-sanitize preset-neon
+	pytest --numprocesses 2 --dist worksteal
+
+preset-%:
+	cmake --preset $* && cmake --build --preset $* --parallel 2 && ctest --preset $* --parallel 2
 
 lint: .venv/dev-tools
 	@clang-format --dry-run --Werror $(CXX_FILES)
 	ruff format --check
 	ruff check
+	$(MAKE) --jobs 2 mypy tidy
+
+mypy:
 	mypy
+
+tidy:
 	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
 	cmake --preset neon
 	python scripts/tidy.py build/test build/neon

@@ -29,7 +29,8 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("route", ["folder", "sdist", "wheel", "git"])
+# `pip install` of a folder or of git takes the same steps: it builds a wheel, and installs that.
+@pytest.mark.parametrize("route", ["sdist", "wheel_from_git"])
 def test_install(route, source, tmp_path):
     scripts = tmp_path / "env/bin"
     subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
@@ -55,13 +56,12 @@ def test_install(route, source, tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    target = f"git+file://{source}" if route == "git" else source
     if route == "sdist":
         build = f"import scikit_build_core.build as backend; backend.build_sdist({str(tmp_path)!r})"
         subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
         (target,) = tmp_path.glob("*.tar.gz")
-    if route == "wheel":
-        run("pip", "wheel", "--no-deps", source)
+    else:
+        run("pip", "wheel", "--no-deps", f"git+file://{source}")
         (target,) = tmp_path.glob("*.whl")
     run("pip", "install", target)
     assert run("python", "-c", USE) == "4.0\n"
