@@ -55,7 +55,6 @@ def test_a_failed_allocation_is_a_memory_error(run_python):
     [
         (lambda: tw.neg(np.ones((1,) * 9)), "at most 8 dimensions"),
         (lambda: tw.neg(torch.ones((1,) * 9)), "at most 8 dimensions"),
-        (lambda: tw.add(*[np.ones(1)] * 9), "2 to 8 operands"),
         (lambda: tw.attention(*[np.ones((1, 577), "f")] * 3), "head size of 1 to 576"),
         (lambda: tw.neg(torch.ones(1).expand(2**57)), r"at most 2\^56 elements"),
         (
@@ -65,8 +64,13 @@ def test_a_failed_allocation_is_a_memory_error(run_python):
     ],
 )
 def test_limits_are_refused_before_any_allocation(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_too_many_operands_are_refused():
+    with pytest.raises(TypeError, match="2 to 8 operands"):
+        tw.add(*[np.ones(1)] * 9)
 
 
 class _MallocInfo(ctypes.Structure):
