@@ -2,7 +2,7 @@
 
 #include "call.hpp"
 #include "core/view.hpp"
-#include "ops/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace tilewright::python {
 namespace {

@@ -1,5 +1,5 @@
 #include "call.hpp"
-#include "ops/elementwise_call.hpp"
+#include "ops/elementwise/call.hpp"
 #include "tilewright/copy.hpp"
 
 namespace tilewright::python {

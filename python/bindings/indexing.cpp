@@ -1,6 +1,6 @@
 #include "call.hpp"
 #include "ops/arguments.hpp"
-#include "ops/indexing_problem.hpp"
+#include "ops/indexing/problem.hpp"
 
 namespace tilewright::python {
 namespace {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "conformance/harness.hpp"
-#include "ops/graph.hpp"
+#include "ops/elementwise/graph.hpp"
 #include "reference/reference.hpp"
 
 namespace tilewright::conformance {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "gpu/queue.hpp"
-#include "ops/attention_problem.hpp"
-#include "ops/elementwise_problem.hpp"
-#include "ops/indexing_problem.hpp"
+#include "ops/attention/problem.hpp"
+#include "ops/elementwise/problem.hpp"
+#include "ops/indexing/problem.hpp"
 
 namespace tilewright::gpu {
 

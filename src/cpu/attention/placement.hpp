@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/element.hpp"
-#include "ops/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace tilewright::cpu {
 

@@ -3,7 +3,7 @@
 #include "core/view.hpp"
 #include "cpu/threads/parallel.hpp"
 #include "cpu/tile/rows.hpp"
-#include "ops/elementwise_problem.hpp"
+#include "ops/elementwise/problem.hpp"
 
 TW_TARGET_BEGIN
 

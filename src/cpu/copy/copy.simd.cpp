@@ -1,7 +1,7 @@
 #include "cpu/staged_output.hpp"
 #include "cpu/tile/transfer.hpp"
 #include "ops/backend.hpp"
-#include "ops/elementwise_problem.hpp"
+#include "ops/elementwise/problem.hpp"
 
 TW_TARGET_BEGIN
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/tile/transfer.hpp"
-#include "ops/elementwise_problem.hpp"
+#include "ops/elementwise/problem.hpp"
 
 TW_TARGET_BEGIN
 

@@ -1,7 +1,7 @@
 #include "cpu/elementwise/ops.hpp"
 
 #include "cpu/simd/math.hpp"
-#include "ops/graph.hpp"
+#include "ops/elementwise/graph.hpp"
 
 TW_TARGET_BEGIN
 namespace {

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "cpu/tiling.hpp"
-#include "ops/indexing_problem.hpp"
+#include "ops/indexing/problem.hpp"
 
 namespace tilewright::cpu {
 

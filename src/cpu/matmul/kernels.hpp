@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/tile/rows.hpp"
-#include "ops/matmul_problem.hpp"
+#include "ops/matmul/problem.hpp"
 #include "tilewright/context.hpp"
 
 TW_TARGET_BEGIN

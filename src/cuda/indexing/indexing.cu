@@ -3,7 +3,7 @@
 #include "cuda/elementwise/ops.cuh"
 #include "cuda/queue.cuh"
 #include "cuda/tile/walk.cuh"
-#include "ops/elementwise_problem.hpp"
+#include "ops/elementwise/problem.hpp"
 #include "tilewright/indexing.hpp"
 
 namespace tilewright::cuda {

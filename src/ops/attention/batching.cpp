@@ -1,4 +1,4 @@
-#include "ops/batching.hpp"
+#include "ops/attention/batching.hpp"
 
 namespace tilewright {
 namespace {

@@ -1,8 +1,8 @@
-#include "ops/attention_call.hpp"
+#include "ops/attention/call.hpp"
 
 #include <cmath>
 
-#include "ops/batching.hpp"
+#include "ops/attention/batching.hpp"
 
 namespace tilewright {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/batching.hpp"
+#include "ops/attention/batching.hpp"
 #include "tilewright/attention.hpp"
 
 namespace tilewright {

@@ -1,5 +1,5 @@
 #include "ops/arguments.hpp"
-#include "ops/indexing_problem.hpp"
+#include "ops/indexing/problem.hpp"
 
 namespace tilewright {
 namespace {

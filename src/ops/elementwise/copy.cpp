@@ -1,6 +1,6 @@
 #include "tilewright/copy.hpp"
 
-#include "ops/elementwise_call.hpp"
+#include "ops/elementwise/call.hpp"
 
 namespace tilewright {
 namespace {

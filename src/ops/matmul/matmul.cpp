@@ -1,7 +1,7 @@
 #include "tilewright/matmul.hpp"
 
 #include "ops/arguments.hpp"
-#include "ops/matmul_problem.hpp"
+#include "ops/matmul/problem.hpp"
 
 namespace tilewright {
 namespace {

@@ -1,4 +1,4 @@
-#include "ops/graph.hpp"
+#include "ops/elementwise/graph.hpp"
 
 #include <array>
 #include <map>

@@ -1,5 +1,5 @@
 #include "ops/arguments.hpp"
-#include "ops/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 #include "tilewright/attention.hpp"
 
 namespace tilewright {

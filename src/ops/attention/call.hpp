@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/arguments.hpp"
-#include "ops/attention_problem.hpp"
+#include "ops/attention/problem.hpp"
 
 namespace tilewright {
 

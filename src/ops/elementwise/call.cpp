@@ -1,4 +1,4 @@
-#include "ops/elementwise_call.hpp"
+#include "ops/elementwise/call.hpp"
 
 namespace tilewright {
 

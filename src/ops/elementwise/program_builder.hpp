@@ -1,8 +1,8 @@
 #pragma once
 
 #include "ops/arguments.hpp"
-#include "ops/elementwise_problem.hpp"
-#include "ops/promotion.hpp"
+#include "ops/elementwise/problem.hpp"
+#include "ops/elementwise/promotion.hpp"
 
 namespace tilewright {
 

@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "ops/attention_call.hpp"
+#include "ops/attention/call.hpp"
 #include "tilewright/copy.hpp"
 
 namespace tilewright {

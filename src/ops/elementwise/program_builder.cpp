@@ -1,7 +1,7 @@
-#include "ops/program_builder.hpp"
+#include "ops/elementwise/program_builder.hpp"
 
 #include "core/convert.hpp"
-#include "ops/graph.hpp"
+#include "ops/elementwise/graph.hpp"
 
 namespace tilewright {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/graph.hpp"
-#include "ops/program_builder.hpp"
+#include "ops/elementwise/graph.hpp"
+#include "ops/elementwise/program_builder.hpp"
 
 namespace tilewright {
 

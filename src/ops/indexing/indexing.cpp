@@ -1,6 +1,6 @@
 #include "core/convert.hpp"
 #include "ops/arguments.hpp"
-#include "ops/indexing_problem.hpp"
+#include "ops/indexing/problem.hpp"
 
 namespace tilewright {
 namespace {
