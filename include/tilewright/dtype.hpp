@@ -6,12 +6,39 @@
 
 namespace tilewright {
 
-/// The type of a tensor's elements. An element of q8_0 or q4_0 is one of ggml's blocks, so the last
-/// size and all strides count blocks. Only copy, append_kv and attention's k and v take those.
-enum class DType : std::uint8_t { f64, f32, f16, bf16, i64, i32, i16, i8, u8, boolean, q8_0, q4_0 };
+/// ggml's quantised formats: the name, the values in a block, and its bytes.
+#define TILEWRIGHT_BLOCK_FORMATS(EACH) \
+  EACH(q8_0, 32, 34)                   \
+  EACH(q4_0, 32, 18)                   \
+  EACH(q5_0, 32, 22)                   \
+  EACH(q4_k, 256, 144)                 \
+  EACH(q5_k, 256, 176)                 \
+  EACH(q6_k, 256, 210)                 \
+  EACH(iq4_xs, 256, 136)               \
+  EACH(mxfp4, 32, 17)
 
-/// The values in a quantised block.
+// clang-format off
+/// The type of a tensor's elements. An element of a quantised dtype is one block, so the last size
+/// and all strides count blocks. Only copy, append_kv, attention's k and v, and weights take those.
+enum class DType : std::uint8_t {
+  f64, f32, f16, bf16, i64, i32, i16, i8, u8, boolean,
+#define TILEWRIGHT_NAME(name, values, bytes) name,
+  TILEWRIGHT_BLOCK_FORMATS(TILEWRIGHT_NAME)
+#undef TILEWRIGHT_NAME
+};
+// clang-format on
+
+/// The values in a block of q8_0 or q4_0.
 inline constexpr int kBlockValues = 32;
+
+/// The values in one element: 1, unless the dtype is quantised.
+constexpr int values_in(DType dtype) {
+#define TILEWRIGHT_VALUES(name, values, bytes) \
+  if (dtype == DType::name) return values;
+  TILEWRIGHT_BLOCK_FORMATS(TILEWRIGHT_VALUES)
+#undef TILEWRIGHT_VALUES
+  return 1;
+}
 
 /// The bytes in one element.
 constexpr std::int64_t size_of(DType dtype) {
@@ -26,17 +53,18 @@ constexpr std::int64_t size_of(DType dtype) {
     case DType::bf16:
     case DType::i16:
       return 2;
-    case DType::q8_0:
-      return 2 + kBlockValues;
-    case DType::q4_0:
-      return 2 + kBlockValues / 2;
+#define TILEWRIGHT_BYTES(name, values, bytes) \
+  case DType::name:                           \
+    return bytes;
+      TILEWRIGHT_BLOCK_FORMATS(TILEWRIGHT_BYTES)
+#undef TILEWRIGHT_BYTES
     default:
       return 1;
   }
 }
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::bf16; }
-constexpr bool is_quantized(DType dtype) { return dtype == DType::q8_0 || dtype == DType::q4_0; }
+constexpr bool is_quantized(DType dtype) { return values_in(dtype) > 1; }
 
 /// The name that NumPy and PyTorch use, such as "float32".
 std::string_view name_of(DType dtype);

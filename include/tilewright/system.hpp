@@ -23,6 +23,10 @@ std::string why_absent(Device::Kind kind);
 /// that the environment variable TILEWRIGHT_CPU_TARGET names.
 std::vector<std::string> cpu_targets();
 
+/// The CPU's features that matter to tensor kernels, such as "avx512_vnni", less those that the
+/// environment variable TILEWRIGHT_CPU_MASK hides.
+std::vector<std::string> cpu_features();
+
 /// The kernels of a device, each named "op.variant.target".
 std::vector<std::string> kernels(Device device = {});
 

@@ -80,36 +80,9 @@ void check_overlap(Harness& harness) {
   }
 }
 
-void check_blocks(Harness& harness) {
-  Random& random = harness.random();
-  for (int round = 0; round < harness.cases(60); ++round) {
-    const DType format = round % 2 == 0 ? DType::q8_0 : DType::q4_0;
-    const DType dtype = kNarrowFloats[round % kNarrowFloats.size()];
-    const Dims rows = random.pick<Dims>({{}, {5}, {2, 3}});
-    const Dims sizes = append(rows, {random.pick({1, 4, 17, 130})});
-    const Dims value_sizes = append(rows, {sizes[rows.size()] * kBlockValues});
-    // Halves up to 127 give ties, both in the rounding and for the largest magnitude.
-    const double spread = random.pick({0.0, 1e-6, 1.0, 3e4});
-    const GuardedTensor values = harness.tensor(dtype, value_sizes).fill([&](const Dims&) {
-      if (round % 5 != 0) return random.uniform(-spread, spread);
-      return std::clamp(static_cast<double>(random.between(-300, 300)) / 2, -127.0, 127.0);
-    });
-    const GuardedTensor blocks = harness.tensor(format, sizes);
-    reference::quantize(values, blocks);
-    for (const TensorView& source : {values.view(), blocks.view()}) {
-      const GuardedTensor out = harness.tensor(format, sizes);
-      harness.check("copy", "quantise" + describe(std::array{source, out.view()}),
-                    {{out, bytes_of(blocks), {}, bytes_of(out)}},
-                    [&](Context& context) { copy(source, out, context); });
-    }
-    reference::dequantize(blocks, values);
-    const GuardedTensor out = harness.tensor(dtype, value_sizes);
-    harness.check("copy", "dequantise" + describe(std::array{blocks.view(), out.view()}),
-                  {{out, values}}, [&](Context& context) { copy(blocks, out, context); });
-  }
-}
-
 }  // namespace
+
+void check_blocks(Harness& harness);
 
 void check_copy(Harness& harness) {
   check_dtype_pairs(harness);

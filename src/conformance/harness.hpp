@@ -22,6 +22,10 @@ inline constexpr std::array kAllDTypes{DType::f64, DType::f32,    DType::f16, DT
 
 inline constexpr std::array kNarrowFloats{DType::f32, DType::f16, DType::bf16};
 
+#define TW_DTYPE(name, values, bytes) DType::name,
+inline constexpr std::array kBlockFormats{TILEWRIGHT_BLOCK_FORMATS(TW_DTYPE)};
+#undef TW_DTYPE
+
 // The same memory with one more axis, for the bytes of an element.
 TensorView bytes_of(TensorView view);
 

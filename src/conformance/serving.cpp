@@ -94,7 +94,7 @@ Lengths random_lengths(Random& random, int64_t count, int64_t most) {
 // The same values in another dtype, which `values` is rounded to.
 GuardedTensor stored_as(Harness& harness, DType dtype, const GuardedTensor& values) {
   Dims sizes = values.view().sizes;
-  if (is_quantized(dtype)) sizes[3] /= kBlockValues;
+  sizes[3] /= values_in(dtype);
   GuardedTensor stored = harness.tensor(dtype, sizes);
   if (is_quantized(dtype)) {
     reference::quantize(values, stored);

@@ -18,6 +18,14 @@ struct Bool {
 template <class T>
 inline constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
+// Whether a number is one of the dtypes. They run from 0 without a gap.
+constexpr bool is_known(DType dtype) { return dtype <= DType::boolean || is_quantized(dtype); }
+
+// What an element's address must be a multiple of. Blocks hold nothing wider than a float16.
+constexpr std::int64_t alignment_of(DType dtype) {
+  return is_quantized(dtype) ? 2 - size_of(dtype) % 2 : size_of(dtype);
+}
+
 constexpr bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
 
 // Calls visit.template operator()<T>() with the storage type of float32, float16 or bfloat16.

@@ -11,9 +11,19 @@ constexpr std::array<std::string_view, 3> kDeviceKinds{"cpu", "cuda", "vulkan"};
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 12> kNames{"float64", "float32", "float16", "bfloat16",
-                                                    "int64",   "int32",   "int16",   "int8",
-                                                    "uint8",   "bool",    "q8_0",    "q4_0"};
+#define TW_NAME(name, values, bytes) #name,
+  static constexpr std::array kNames{"float64",
+                                     "float32",
+                                     "float16",
+                                     "bfloat16",
+                                     "int64",
+                                     "int32",
+                                     "int16",
+                                     "int8",
+                                     "uint8",
+                                     "bool",
+                                     TILEWRIGHT_BLOCK_FORMATS(TW_NAME)};
+#undef TW_NAME
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames[index] : "an unknown dtype";
 }

@@ -13,7 +13,7 @@ int64_t element_count(const Dims& sizes);
 
 // The values along the last axis, which for a quantised dtype are more than its elements.
 inline int64_t row_length(const TensorView& view) {
-  return view.sizes[view.rank() - 1] * (is_quantized(view.dtype) ? kBlockValues : 1);
+  return view.sizes[view.rank() - 1] * values_in(view.dtype);
 }
 
 // The address of a view's first element.

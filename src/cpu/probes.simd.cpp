@@ -28,7 +28,7 @@ double multiply_add(int64_t rounds) {
 }
 
 double multiply_add_bf16(int64_t rounds) {
-  return has_bf16_products() ? multiply_add<Bf16Product>(rounds) : 0;
+  return can_use(Bf16Product::kNeeds) ? multiply_add<Bf16Product>(rounds) : 0;
 }
 
 // Several streams at once keep more cache misses in flight than one does.

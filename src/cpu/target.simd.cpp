@@ -22,7 +22,7 @@ Target describe() {
     add_indexing_kernels(backend);
     add_matmul_kernels(backend);
   };
-  return {TW_TARGET_NAME, kPreference, runs_here(), add_kernels, probes};
+  return {TW_TARGET_NAME, kPreference, can_use(kNeeds), add_kernels, probes};
 }
 
 }  // namespace tilewright::cpu::TW_TARGET

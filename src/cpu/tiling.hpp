@@ -2,24 +2,10 @@
 #pragma once
 
 #include "core/loop_nest.hpp"
+#include "cpu/matrix.hpp"
 #include "cpu/threads/parallel.hpp"
 
 namespace tilewright::cpu {
-
-// A 2-D window on a tensor, with strides in bytes.
-struct Plane {
-  std::byte* data;
-  int64_t row_stride;
-  int64_t column_stride;
-};
-
-struct Extent {
-  int64_t rows;
-  int64_t columns;
-
-  int64_t count() const { return rows * columns; }
-  friend bool operator==(Extent, Extent) = default;
-};
 
 // Whether the results of a pass over this much should bypass the cache, because they would only
 // push one another out of it.

@@ -151,6 +151,7 @@ constexpr const char* kTooLong = "keys, and heads times rows, must be fewer than
 
 const char* refuse_attention(const AttentionProblem& problem) {
   if (problem.q.dtype == DType::f64) return "q must be float32, float16 or bfloat16, got float64";
+  if (const char* reason = refuse_formats({problem.k.dtype, problem.v.dtype})) return reason;
   return fits_32_bits(problem, problem.heads) ? nullptr : kTooLong;
 }
 
@@ -195,6 +196,11 @@ void run_merge(const MergeProblem& problem, Queue& queue) {
     copy_part(unsqueeze(problem.lses[part], problem.lse.rank()), job.state_maxes, part);
   }
   finish(job, parts, queue);
+}
+
+const char* refuse_append(const AppendProblem& problem) {
+  return refuse_formats({problem.sources[0].dtype, problem.sources[1].dtype,
+                         problem.caches[0].dtype, problem.caches[1].dtype});
 }
 
 void run_append(const AppendProblem& problem, Queue& queue) {

@@ -30,6 +30,7 @@ TensorView by_blocks(const TensorView& view) {
 const char* refuse_contiguous(const CopyProblem& problem) {
   const TensorView& from = problem.source;
   const TensorView& to = problem.destination;
+  if (const char* reason = refuse_formats({from.dtype, to.dtype})) return reason;
   if (from.dtype != to.dtype && !(is_narrow_float(from.dtype) && is_narrow_float(to.dtype))) {
     return "the dtypes must be equal, or float32, float16 or bfloat16";
   }
@@ -81,7 +82,8 @@ void copy_transposed(const CopyProblem& problem, Queue& queue) {
 }
 
 const char* refuse_blocks(const CopyProblem& problem) {
-  return has_blocks(problem) ? nullptr : "one tensor must be quantised";
+  if (!has_blocks(problem)) return "one tensor must be quantised";
+  return refuse_formats({problem.source.dtype, problem.destination.dtype});
 }
 
 void copy_blocks(const CopyProblem& problem, Queue& queue) {
@@ -99,6 +101,9 @@ void copy_blocks(const CopyProblem& problem, Queue& queue) {
 }
 
 const char* refuse_strided(const CopyProblem& problem) {
+  // This is the last kernel to be asked, so its reason is the one that users see.
+  if (const char* reason = refuse_formats({problem.source.dtype, problem.destination.dtype}))
+    return reason;
   return has_blocks(problem) ? "the tensors must not be quantised" : nullptr;
 }
 

@@ -14,6 +14,15 @@ void copy_contiguous(const CopyProblem& problem, Queue& queue);
 void copy_transposed(const CopyProblem& problem, Queue& queue);
 void copy_blocks(const CopyProblem& problem, Queue& queue);
 void copy_strided(const CopyProblem& problem, Queue& queue);
+// The kernels have decoders for two block formats, of kBlockValues values each.
+inline const char* refuse_formats(std::initializer_list<DType> dtypes) {
+  const auto is_served = [](DType dtype) {
+    return !is_quantized(dtype) || dtype == DType::q8_0 || dtype == DType::q4_0;
+  };
+  return std::ranges::all_of(dtypes, is_served) ? nullptr
+                                                : "a GPU takes no blocks but q8_0 and q4_0";
+}
+
 const char* refuse_contiguous(const CopyProblem& problem);
 const char* refuse_transposed(const CopyProblem& problem);
 const char* refuse_blocks(const CopyProblem& problem);
@@ -29,6 +38,7 @@ void run_decode(const AttentionProblem& problem, Queue& queue);
 void run_merge(const MergeProblem& problem, Queue& queue);
 void run_append(const AppendProblem& problem, Queue& queue);
 const char* refuse_attention(const AttentionProblem& problem);
+const char* refuse_append(const AppendProblem& problem);
 const char* refuse_merge(const MergeProblem& problem);
 
 inline Device device_of(const ElementwiseProblem& problem) { return problem.tensors[0]->device; }
@@ -52,7 +62,7 @@ template <class Q>
 void add_shared_kernels(Backend& backend, const std::string& target,
                         const char* (*refuse_program)(const ElementwiseProblem&) = nullptr) {
   backend.attention.add({"decode." + target, run_on<Q, run_decode>, refuse_attention});
-  backend.append_kv.add({"rows." + target, run_on<Q, run_append>});
+  backend.append_kv.add({"rows." + target, run_on<Q, run_append>, refuse_append});
   backend.merge_attention.add({"rows." + target, run_on<Q, run_merge>, refuse_merge});
   backend.elementwise.add({"program." + target, run_on<Q, run_elementwise>, refuse_program});
   backend.copy.add({"contiguous." + target, run_on<Q, copy_contiguous>, refuse_contiguous});

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/element.hpp"
+
 namespace tilewright {
 namespace {
 
@@ -21,7 +23,7 @@ void Arguments::shape(std::string_view name, const Dims& sizes) const {
 
 void Arguments::input(std::string_view name, const TensorView& view) {
   const bool has_blocks = is_quantized(view.dtype);
-  if (view.dtype > DType::q4_0) fail<TypeError>(name, " has ", view.dtype);
+  if (!is_known(view.dtype)) fail<TypeError>(name, " has ", view.dtype);
   if (has_blocks && quantized_ == Quantized::refused) {
     fail<TypeError>(name, " must not be quantised, got ", view.dtype);
   }
@@ -40,7 +42,7 @@ void Arguments::input(std::string_view name, const TensorView& view) {
   }
   if (element_count(view.sizes) > 0) {
     if (view.storage == nullptr) fail(name, " has the shape ", view.sizes, " but no storage");
-    const int64_t alignment = has_blocks ? 2 : size_of(view.dtype);
+    const int64_t alignment = alignment_of(view.dtype);
     if ((reinterpret_cast<std::intptr_t>(view.storage) & (alignment - 1)) != 0) {
       fail(name, " must start at a multiple of its element size, ", alignment, " bytes");
     }

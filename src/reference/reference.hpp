@@ -18,8 +18,15 @@ void attention_backward(const TensorView& grad_out, const TensorView& q, const T
                         const TensorView& v, const TensorView& out, const AttentionGradients& sums,
                         const AttentionOptions& options, const std::optional<TensorView>& grad_lse);
 
-// For finite values.
+// Whether a release has fixed the bytes that given values get. quantize serves those formats, for
+// finite values.
+constexpr bool has_fixed_encoding(DType dtype) {
+  return dtype == DType::q8_0 || dtype == DType::q4_0;
+}
 void quantize(const TensorView& x, const TensorView& blocks);
+
+// Blocks hold float32 values.
+float decode(DType dtype, const std::byte* block, int index);
 void dequantize(const TensorView& blocks, const TensorView& out);
 
 void merge_attention(std::span<const TensorView> outs, std::span<const TensorView> lses,

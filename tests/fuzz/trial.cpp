@@ -80,7 +80,7 @@ bool Trial::give_memory(TensorView& view, int64_t most) {
     span += std::abs(Number(view.sizes[axis] - 1) * view.strides[axis]);
   }
   if (count == 0) return true;
-  if (std::max(count, span) > kBeyondAnyLimit || view.dtype > DType::q4_0) return false;
+  if (std::max(count, span) > kBeyondAnyLimit || !is_known(view.dtype)) return false;
   if (std::max(count, span) > kMostElements) throw TooLarge();
 
   const Range extent = extent_of(view);

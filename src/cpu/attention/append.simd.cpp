@@ -19,8 +19,8 @@ void append_head(const AppendProblem& problem, int64_t which, int64_t head) {
       const int64_t key = placement.keys - placement.rows + row;
       int64_t offset = 0;
       placement.locate_keys(cache, {key, key + 1}, &offset);
-      convert_row({source.row({head, row}), source.column_stride, source.dtype},
-                  {cache.row({head, 0}) + offset, cache.column_stride, cache.dtype}, length);
+      convert_row({{source.row({head, row}), 0, source.column_stride}, source.dtype},
+                  {{cache.row({head, 0}) + offset, 0, cache.column_stride}, cache.dtype}, length);
     }
   }
 }

@@ -163,7 +163,7 @@ class Decode {
   DType stage(const Operand& operand, StripWork& work, bool always = false) const {
     const Rows rows{work.strip.base, work.strip.offsets,    kStripRows,
                     work.columns,    operand.column_stride, operand.dtype};
-    if (rows.is_dense() && !always) return operand.dtype;
+    if (rows.is_dense() && strips_can_read(operand.dtype) && !always) return operand.dtype;
     load_rows(rows, buffers_.staged.data, buffers_.staged.stride);
     work.ahead = work.strip = {reinterpret_cast<std::byte*>(buffers_.staged.data), staged_offsets_};
     return DType::f32;

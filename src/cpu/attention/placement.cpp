@@ -62,12 +62,9 @@ Operand Placement::part_of(const TensorView& view, const Dims& at, int64_t first
   // An empty tensor may have no storage, and then no address may be formed from it.
   const int64_t size = view.storage != nullptr ? size_of(view.dtype) : 0;
   const int heads = at.size();
-  return {address_of(view, append(at, {0, first_row})),
-          view.dtype,
-          view.strides[heads] * size,
-          view.strides[heads + 1] * size,
-          view.strides[heads + 2] * size,
-          view.strides[0] * size};
+  const Plane first_head{address_of(view, append(at, {0, first_row})),
+                         view.strides[heads + 1] * size, view.strides[heads + 2] * size};
+  return {{first_head, view.dtype}, view.strides[heads] * size, view.strides[0] * size};
 }
 
 Operand Placement::in_keys(const TensorView& view) const {

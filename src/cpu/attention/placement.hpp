@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "core/element.hpp"
+#include "cpu/matrix.hpp"
 #include "ops/attention/problem.hpp"
 
 namespace tilewright::cpu {
@@ -13,13 +14,9 @@ struct Query {
   int64_t row;
 };
 
-// A [heads, rows, columns] tensor with strides in bytes. It is false if the argument is absent.
-struct Operand {
-  std::byte* data = nullptr;
-  DType dtype = DType::f32;
+// One matrix for each head. It is false if the argument is absent.
+struct Operand : Matrix {
   int64_t head_stride = 0;
-  int64_t row_stride = 0;
-  int64_t column_stride = 0;
   int64_t page_stride = 0;
 
   explicit operator bool() const { return data != nullptr; }

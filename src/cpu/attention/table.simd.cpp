@@ -1,6 +1,7 @@
 // The attention entries of the kernel table.
 
 #include "cpu/attention/kernels.hpp"
+#include "cpu/dot/floats.hpp"
 #include "ops/backend.hpp"
 
 TW_TARGET_BEGIN
@@ -37,7 +38,7 @@ bool is_packed(const AttentionProblem& problem) { return problem.q_offsets.has_v
 void run_mixed(const AttentionProblem& problem, Context& context) {
   run_attention(problem, context, [](const AttentionProblem& whole, int64_t queries) -> auto& {
     if (queries <= kMostDecodeQueries) return kDecodeKernel;
-    const bool takes_bf16 = has_bf16_products() && refuse_all_but_bf16(whole) == nullptr;
+    const bool takes_bf16 = can_use(Bf16Product::kNeeds) && refuse_all_but_bf16(whole) == nullptr;
     return takes_bf16 ? kPrefillBf16Kernel : kPrefillKernel;
   });
 }
@@ -53,7 +54,7 @@ void add_attention_kernels(Backend& backend) {
   auto& table = backend.attention;
   table.add({"mixed." TW_TARGET_NAME, run_mixed, refuse_float64, is_packed});
   table.add({"decode." TW_TARGET_NAME, run_with<kDecodeKernel>, refuse_float64, has_few_queries});
-  if (has_bf16_products()) {
+  if (can_use(Bf16Product::kNeeds)) {
     table.add({"prefill_bf16." TW_TARGET_NAME, run_with<kPrefillBf16Kernel>, refuse_all_but_bf16});
   }
   table.add({"prefill." TW_TARGET_NAME, run_with<kPrefillKernel>, refuse_float64});

@@ -15,8 +15,8 @@ void copy_blocks(const CopyProblem& problem, Context& context) {
   const Dims pieces = append(drop_last(to.sizes, 1), {ceil_div(length, kPiece)});
   const int64_t count = element_count(pieces);
   const auto row_of = [&](const TensorView& view, Dims at) {
-    at[last] *= is_quantized(view.dtype) ? kPiece / kBlockValues : kPiece;
-    return StridedRow{address_of(view, at), view.strides[last] * size_of(view.dtype), view.dtype};
+    at[last] *= kPiece / values_in(view.dtype);
+    return Matrix{{address_of(view, at), 0, view.strides[last] * size_of(view.dtype)}, view.dtype};
   };
   const double nanoseconds = 0.5 * static_cast<double>(count * std::min(length, kPiece));
   run_ranges(context, workers_for(context, nanoseconds), count, 1, 4, [&](Range some, int) {

@@ -30,7 +30,7 @@ class Pass {
         k_(k),
         a_{reinterpret_cast<float*>(scratch), padded_stride(k)},
         sums_{a_[rows.size()], padded_stride(most_columns(rows.size()))} {
-    if (k > 0) product.a.load(rows, {0, k}, a_.data, a_.stride);
+    if (k > 0) load_rows(product.a.from(rows.begin), {rows.size(), k}, a_);
   }
 
   void run(Range all_columns) const {
@@ -69,7 +69,7 @@ class Pass {
           offsets[i] = std::min(i, count - 1) * matrix.row_stride;
         }
       }
-      const std::byte* base = matrix.at(first, columns.begin);
+      const std::byte* base = matrix.from(first, columns.begin).data;
       const Strip ahead{displaced(base, bytes_ahead), offsets};
       visit(StripWork{{base, offsets}, ahead, count, columns.size(), rows_.size()}, first);
     }

@@ -7,23 +7,6 @@
 
 TW_TARGET_BEGIN
 
-// One matrix of a batch, with strides in bytes.
-struct Matrix {
-  std::byte* data;
-  int64_t row_stride;
-  int64_t column_stride;
-  DType dtype;
-
-  Matrix transposed() const { return {data, column_stride, row_stride, dtype}; }
-  bool lies_by_rows() const { return std::abs(column_stride) <= std::abs(row_stride); }
-  std::byte* at(int64_t row, int64_t column) const {
-    return data + row * row_stride + column * column_stride;
-  }
-
-  // Converts a part into `tile`, as load_rows does.
-  void load(Range rows, Range columns, float* tile, int64_t stride) const;
-};
-
 // One entry of a problem's batch.
 struct Product {
   Product(const MatmulProblem& problem, int64_t entry);

@@ -5,22 +5,12 @@ namespace {
 
 Matrix matrix_at(const TensorView& view, const Dims& entry) {
   const int64_t size = size_of(view.dtype);
-  return {address_of(view, entry), view.strides[entry.size()] * size,
-          view.strides[entry.size() + 1] * size, view.dtype};
+  return {{address_of(view, entry), view.strides[entry.size()] * size,
+           view.strides[entry.size() + 1] * size},
+          view.dtype};
 }
 
 }  // namespace
-
-void Matrix::load(Range rows, Range columns, float* tile, int64_t stride) const {
-  constexpr int64_t kListed = 256;
-  int64_t offsets[kListed];
-  for (int64_t first = rows.begin; first < rows.end; first += kListed, tile += kListed * stride) {
-    const int64_t count = std::min(kListed, rows.end - first);
-    for (int64_t row = 0; row < count; ++row) offsets[row] = row * row_stride;
-    load_rows({at(first, columns.begin), offsets, count, columns.size(), column_stride, dtype},
-              tile, stride);
-  }
-}
 
 Product::Product(const MatmulProblem& problem, int64_t entry) {
   const Dims at = unravel(entry, problem.batch);
@@ -40,12 +30,13 @@ Product Product::with_result_transposed() const {
 void Product::finish_row(int64_t row, Range columns, float* sums) const {
   if (bias) {
     float added[kMaxFinishedColumns];
-    bias->load({row, row + 1}, columns, added, 0);
+    load_rows(bias->from(row, columns.begin), {1, columns.size()}, {added, 0});
     for (int64_t at = 0; at < columns.size(); at += kLanes) {
       store(sums + at, load(sums + at) + load(added + at));
     }
   }
-  store_row(sums, 1, columns.size(), out.at(row, columns.begin), out.column_stride, out.dtype);
+  store_row(sums, 1, columns.size(), out.from(row, columns.begin).data, out.column_stride,
+            out.dtype);
 }
 
 TW_TARGET_END

@@ -19,6 +19,10 @@ constexpr int64_t kMaxRows = 256;
 constexpr int64_t kMaxColumns = 528;
 static_assert(kMaxColumns % kTileWidth == 0 && kMaxColumns <= kMaxFinishedColumns);
 
+void load_part(const Matrix& matrix, Range rows, Range columns, FloatRows tile) {
+  load_rows(matrix.from(rows.begin, columns.begin), {rows.size(), columns.size()}, tile);
+}
+
 struct Buffers {
   Buffers(int64_t rows, int64_t columns, std::byte* scratch)
       : panel_sums(round_up(rows, 16) * kTileWidth) {
@@ -70,22 +74,22 @@ class Block {
     if (product_.a.lies_by_rows()) {
       a_row_stride_ = padded_stride(depth.size());
       a_step_stride_ = 1;
-      product_.a.load(rows_, depth, buffers_.a, a_row_stride_);
+      load_part(product_.a, rows_, depth, {buffers_.a, a_row_stride_});
       clear_rows(buffers_.a, a_row_stride_, {rows_.size(), round_up(rows_.size(), kMaxTileHeight)});
     } else {
       a_row_stride_ = 1;
       a_step_stride_ = padded_stride(rows_.size());
       // Vectors may be shorter than a tile is high.
       if (kLanes < kMaxTileHeight) clear_rows(buffers_.a, a_step_stride_, {0, depth.size()});
-      product_.a.transposed().load(depth, rows_, buffers_.a, a_step_stride_);
+      load_part(product_.a.transposed(), depth, rows_, {buffers_.a, a_step_stride_});
     }
   }
 
   void load_panel(Range depth, Range columns) const {
     const Matrix& b = product_.b;
-    if (b.lies_by_rows()) return b.load(depth, columns, buffers_.panel, kTileWidth);
+    if (b.lies_by_rows()) return load_part(b, depth, columns, {buffers_.panel, kTileWidth});
     const int64_t stride = padded_stride(depth.size());
-    b.transposed().load(columns, depth, buffers_.staged, stride);
+    load_part(b.transposed(), columns, depth, {buffers_.staged, stride});
     clear_rows(buffers_.staged, stride, {columns.size(), round_up(columns.size(), kLanes)});
     transpose_tile(buffers_.staged, stride, columns.size(), depth.size(), buffers_.panel,
                    kTileWidth);

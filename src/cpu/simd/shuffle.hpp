@@ -54,24 +54,33 @@ struct Interleave {
   }
 };
 
-// Transposes a square of vectors. Interleaving transposes the squares within 16-byte segments,
-// where shuffles are cheapest; then whole segments change places.
-template <class V, int Lanes>
-TW_INLINE void transpose(V (&rows)[Lanes]) {
-  static_assert(Lanes == kLanesOf<V>);
-  constexpr int kSegment = sizeof(V) < 16 ? Lanes : 16 * Lanes / static_cast<int>(sizeof(V));
+template <class V>
+inline constexpr int kSegmentLanes = sizeof(V) < 16 ? kLanesOf<V> : 16 / sizeof(LaneOf<V>);
+
+// Transposes the small squares that lie within 16-byte segments, where shuffles are cheapest.
+template <class V, int Count>
+TW_INLINE void transpose_segments(V (&rows)[Count]) {
+  constexpr int kSegment = kSegmentLanes<V>;
   TW_UNROLL
   for (int round = 1; round < kSegment; round *= 2) {
-    V mixed[Lanes];
+    V mixed[Count];
     TW_UNROLL
-    for (int row = 0; row < Lanes; row += 2) {
+    for (int row = 0; row < Count; row += 2) {
       const int first = row / kSegment * kSegment + row % kSegment / 2;
       mixed[row] = shuffle<Interleave<kSegment, false>>(rows[first], rows[first + kSegment / 2]);
       mixed[row + 1] = shuffle<Interleave<kSegment, true>>(rows[first], rows[first + kSegment / 2]);
     }
     TW_UNROLL
-    for (int row = 0; row < Lanes; ++row) rows[row] = mixed[row];
+    for (int row = 0; row < Count; ++row) rows[row] = mixed[row];
   }
+}
+
+// Transposes a square of vectors: first within the segments, and then those change places.
+template <class V, int Lanes>
+TW_INLINE void transpose(V (&rows)[Lanes]) {
+  static_assert(Lanes == kLanesOf<V>);
+  constexpr int kSegment = kSegmentLanes<V>;
+  transpose_segments(rows);
   const auto swap_runs = [&rows]<int Width>() TW_INLINE_LAMBDA {
     TW_UNROLL
     for (int row = 0; row < Lanes; ++row) {

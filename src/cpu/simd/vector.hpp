@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/arithmetic.hpp"
+#include "cpu/features.hpp"
 
 #define TW_STRINGIFY(...) #__VA_ARGS__
 #define TW_EXPANDED_STRING(...) TW_STRINGIFY(__VA_ARGS__)
@@ -48,6 +49,19 @@
 #define TW_UNROLL TW_PRAGMA(GCC unroll 64)
 #endif
 
+namespace tilewright::cpu::TW_TARGET {
+
+// Whether code that needs these features can run. An emulated target has all that it names.
+inline bool can_use(Features needs) {
+#ifdef TW_EMULATED_TARGET
+  return (needs & kNeverPresent) == 0;
+#else
+  return has(needs);
+#endif
+}
+
+}  // namespace tilewright::cpu::TW_TARGET
+
 TW_TARGET_BEGIN
 
 template <class T, int Lanes>
@@ -65,6 +79,8 @@ using F32 = Vector<float>;
 using F64 = Vector<double>;
 using I32 = Vector<std::int32_t>;
 using U32 = Vector<std::uint32_t>;
+// Twice as many lanes as F32 has.
+using I16 = Vector<std::int16_t>;
 // Narrow lanes, as many as F32 has.
 using U16 = Vector<std::uint16_t, kLanes>;
 using U8 = Vector<std::uint8_t, kLanes>;

@@ -1,28 +1,10 @@
-// The register tile at the heart of every matrix product.
+// The register tile at the heart of attention's products.
 #pragma once
 
+#include "cpu/dot/floats.hpp"
 #include "cpu/simd/shuffle.hpp"
-#include "cpu/tile/rows.hpp"
 
 TW_TARGET_BEGIN
-
-// A product works on 32-bit words, each holding kDepth neighbours along the summed axis.
-struct Fp32Product {
-  static constexpr int kDepth = 1;
-  TW_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return fma(a, b, sum); }
-  static void load_words(const Rows& rows, float* tile, int64_t stride) {
-    load_rows(rows, tile, stride);
-  }
-};
-
-// Twice the rate, with exact products and float32 sums, but subnormals count as zero.
-struct Bf16Product {
-  static constexpr int kDepth = 2;
-  TW_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return multiply_add_bf16(a, b, sum); }
-  static void load_words(const Rows& rows, float* tile, int64_t stride) {
-    load_bf16_pairs(rows, tile, stride);
-  }
-};
 
 // A tile is up to three vectors wide. With 16 registers it has 4 rows: 12 sums, 3 vectors of B and
 // one broadcast of A. With 32 it has 8 rows. Both heights divide the usual head sizes.

@@ -12,12 +12,6 @@ struct LeftMatrix {
   int64_t step_stride;
 };
 
-// Its rows are padded to whole vectors.
-struct DenseMatrix {
-  float* data;
-  int64_t stride;
-};
-
 struct ProductSizes {
   int64_t rows;  // A multiple of kMaxTileHeight.
   int64_t columns;
@@ -25,9 +19,9 @@ struct ProductSizes {
 };
 
 // c = factor · a·b
-void store_product(LeftMatrix a, DenseMatrix b, DenseMatrix c, ProductSizes sizes, float factor);
+void store_product(LeftMatrix a, FloatRows b, FloatRows c, ProductSizes sizes, float factor);
 
 // c += a·b
-void add_product(LeftMatrix a, DenseMatrix b, DenseMatrix c, ProductSizes sizes);
+void add_product(LeftMatrix a, FloatRows b, FloatRows c, ProductSizes sizes);
 
 TW_TARGET_END

@@ -4,8 +4,8 @@ TW_TARGET_BEGIN
 namespace {
 
 template <int Vectors, class Write>
-[[gnu::noinline]] void multiply_panel(LeftMatrix a, DenseMatrix b, DenseMatrix c,
-                                      ProductSizes sizes, Write write) {
+[[gnu::noinline]] void multiply_panel(LeftMatrix a, FloatRows b, FloatRows c, ProductSizes sizes,
+                                      Write write) {
   Accumulators<Vectors> tile;
   for (int64_t first = 0; first < sizes.rows; first += tile.kHeight) {
     tile.template multiply<Fp32Product>(a.data + first * a.row_stride, a.row_stride, a.step_stride,
@@ -17,7 +17,7 @@ template <int Vectors, class Write>
 }
 
 template <class Write>
-void multiply(LeftMatrix a, DenseMatrix b, DenseMatrix c, ProductSizes sizes, Write write) {
+void multiply(LeftMatrix a, FloatRows b, FloatRows c, ProductSizes sizes, Write write) {
   for (int64_t column = 0; column < sizes.columns;) {
     // A panel of one vector is slow, so four that are left go as two and two.
     const int64_t vectors = ceil_div(sizes.columns - column, kLanes);
@@ -32,12 +32,12 @@ void multiply(LeftMatrix a, DenseMatrix b, DenseMatrix c, ProductSizes sizes, Wr
 
 }  // namespace
 
-void store_product(LeftMatrix a, DenseMatrix b, DenseMatrix c, ProductSizes sizes, float factor) {
+void store_product(LeftMatrix a, FloatRows b, FloatRows c, ProductSizes sizes, float factor) {
   multiply(a, b, c, sizes,
            [factor](float* total, F32 sum) TW_INLINE_LAMBDA { store(total, sum * factor); });
 }
 
-void add_product(LeftMatrix a, DenseMatrix b, DenseMatrix c, ProductSizes sizes) {
+void add_product(LeftMatrix a, FloatRows b, FloatRows c, ProductSizes sizes) {
   if (sizes.steps <= 0) return;
   multiply(a, b, c, sizes,
            [](float* total, F32 sum) TW_INLINE_LAMBDA { store(total, load(total) + sum); });

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/matrix.hpp"
 #include "cpu/simd/simd.hpp"
 
 TW_TARGET_BEGIN
@@ -29,14 +30,13 @@ void load_bf16_pairs(const Rows& rows, float* tile, int64_t stride);
 void store_row(const float* values, float factor, int64_t count, std::byte* row,
                int64_t column_stride, DType dtype);
 
-struct StridedRow {
-  std::byte* data;
-  int64_t stride;  // In bytes.
-  DType dtype;     // float32, float16, bfloat16 or quantised.
-};
+// Gives the rows of a matrix to one of the two loaders above.
+void load_rows(const Matrix& matrix, Extent extent, FloatRows tile,
+               void (*load)(const Rows&, float*, int64_t) = load_rows);
 
-// Copies `count` values. Within one dtype every bit is kept.
-void convert_row(StridedRow from, StridedRow to, int64_t count);
+// Copies `count` values between the first rows of two matrices of float32, float16, bfloat16 or
+// blocks. Within one dtype every bit is kept.
+void convert_row(const Matrix& from, const Matrix& to, int64_t count);
 
 inline void clear_rows(float* tile, int64_t stride, Range rows) {
   std::fill_n(tile + rows.begin * stride, rows.size() * stride, 0.0F);

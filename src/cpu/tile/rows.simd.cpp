@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/formats/blocks.hpp"
 #include "cpu/simd/shuffle.hpp"
-#include "cpu/tile/blocks.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -91,17 +91,17 @@ void load_float64(const Rows& rows, float* tile, int64_t stride) {
 
 void load_quantized(const Rows& rows, float* tile, int64_t stride) {
   for (int64_t row = 0; row < rows.count; ++row) {
-    prefetch_later_row(rows, row, rows.columns / kBlockValues * size_of(rows.dtype));
-    load_blocks(rows.base + rows.offsets[row], rows.column_stride, rows.dtype, rows.columns,
-                tile + row * stride);
+    prefetch_later_row(rows, row, rows.columns / values_in(rows.dtype) * size_of(rows.dtype));
+    auto* blocks = const_cast<std::byte*>(rows.base + rows.offsets[row]);
+    load_blocks({{blocks, 0, rows.column_stride}, rows.dtype}, rows.columns, tile + row * stride);
   }
 }
 
-void copy_elements(StridedRow from, StridedRow to, int64_t count) {
+void copy_elements(const Matrix& from, const Matrix& to, int64_t count) {
   const int64_t size = size_of(to.dtype);
-  const int64_t run = from.stride == size && to.stride == size ? count : 1;
+  const int64_t run = from.column_stride == size && to.column_stride == size ? count : 1;
   for (int64_t at = 0; at < count; at += run) {
-    std::memcpy(to.data + at * to.stride, from.data + at * from.stride, run * size);
+    std::memcpy(to.data + at * to.column_stride, from.data + at * from.column_stride, run * size);
   }
 }
 
@@ -157,20 +157,28 @@ void store_row(const float* values, float factor, int64_t count, std::byte* row,
   });
 }
 
-void convert_row(StridedRow from, StridedRow to, int64_t count) {
-  const auto elements = [](DType dtype, int64_t values) {
-    return is_quantized(dtype) ? values / kBlockValues : values;
-  };
-  if (from.dtype == to.dtype) return copy_elements(from, to, elements(to.dtype, count));
-  constexpr int64_t kPiece = 512;
+void load_rows(const Matrix& matrix, Extent extent, FloatRows tile,
+               void (*load)(const Rows&, float*, int64_t)) {
+  constexpr int64_t kListed = 256;
+  int64_t offsets[kListed];
+  for (int64_t first = 0; first < extent.rows; first += kListed) {
+    const int64_t count = std::min(kListed, extent.rows - first);
+    for (int64_t row = 0; row < count; ++row) offsets[row] = (first + row) * matrix.row_stride;
+    load({matrix.data, offsets, count, extent.columns, matrix.column_stride, matrix.dtype},
+         tile[first], tile.stride);
+  }
+}
+
+void convert_row(const Matrix& from, const Matrix& to, int64_t count) {
+  if (from.dtype == to.dtype) return copy_elements(from, to, count / values_in(to.dtype));
+  constexpr int64_t kPiece = 4096;  // A panel's worth of the largest blocks.
   float values[kPiece];
   for (int64_t at = 0; at < count; at += kPiece) {
     const int64_t some = std::min(kPiece, count - at);
-    const int64_t offset = elements(from.dtype, at) * from.stride;
-    load_rows({from.data, &offset, 1, some, from.stride, from.dtype}, values, 0);
-    std::byte* start = to.data + elements(to.dtype, at) * to.stride;
-    is_quantized(to.dtype) ? store_blocks(values, some, start, to.stride, to.dtype)
-                           : store_row(values, 1, some, start, to.stride, to.dtype);
+    load_rows(from.from(0, at), {1, some}, {values, 0});
+    const Matrix part = to.from(0, at);
+    is_quantized(to.dtype) ? store_blocks(values, some, part)
+                           : store_row(values, 1, some, part.data, to.column_stride, to.dtype);
   }
 }
 

@@ -2,6 +2,7 @@
 // a strip of a large matrix's rows, the keys, which are read in place.
 #pragma once
 
+#include "cpu/matrix.hpp"
 #include "cpu/simd/shuffle.hpp"
 
 TW_TARGET_BEGIN
@@ -19,17 +20,6 @@ struct Strip {
   }
 };
 
-// Rows of floats that belong to consecutive queries.
-struct FloatRows {
-  float* data;
-  int64_t stride;
-
-  TW_INLINE float* operator[](int64_t query) const { return data + query * stride; }
-  TW_INLINE FloatRows from(int64_t query, int64_t column = 0) const {
-    return {(*this)[query] + column, stride};
-  }
-};
-
 // Both loops prefetch `ahead`, a strip that is read soon: about 4 KiB must be in flight to keep
 // memory busy.
 struct StripWork {
@@ -39,6 +29,9 @@ struct StripWork {
   int64_t columns;
   int64_t queries;
 };
+
+// Whether the loops below can read dense rows of a dtype.
+bool strips_can_read(DType dtype);
 
 // scores[query][key] = scale · q[query] · strip[key]. Rows of q are padded with zeros.
 void dot_strip(DType dtype, const StripWork& work, FloatRows q, float scale, FloatRows scores);

@@ -2,14 +2,46 @@
 
 #include <algorithm>
 
-#include "cpu/tile/blocks.hpp"
+#include "cpu/formats/formats.hpp"
 
 TW_TARGET_BEGIN
 namespace {
 
+// A quantised block, as the element of a row.
+template <DType Type>
+struct StoredBlock {
+  using Format = BlockFormat<Type>;
+  std::byte bytes[size_of(Type)];
+};
+
+template <class T>
+constexpr int kValuesIn = 1;
+template <DType Type>
+constexpr int kValuesIn<StoredBlock<Type>> = values_in(Type);
+template <class T>
+constexpr bool kIsBlock = kValuesIn<T> > 1;
+
 // The values that one prefetch stands for.
 template <class T>
-constexpr int kPerLine = kIsBlock<T> ? kBlockValues : kCacheLine / sizeof(T);
+constexpr int kPerLine = kIsBlock<T> ? kValuesIn<T> : kCacheLine / sizeof(T);
+
+// The element of a dense row that holds value number `column`.
+template <class T>
+TW_INLINE const T* element_at(const T* row, int64_t column) {
+  return row + std::size_t(column) / kValuesIn<T>;
+}
+
+// The kLanes values from column + at. `at` is a constant, and `column` a multiple of a larger power
+// of two, so that the vectors of one block share its address and its scale.
+template <class T>
+TW_INLINE F32 load_values(const T* row, int64_t column, int at) {
+  if constexpr (kIsBlock<T>) {
+    return T::Format::load(element_at(row, column)[at / kValuesIn<T>].bytes,
+                           (column & (kValuesIn<T> - 1)) | at % kValuesIn<T>);
+  } else {
+    return load(row + column + at);
+  }
+}
 
 // Hides how a pointer was formed. GCC would otherwise form it again for every load.
 template <class T>
@@ -20,7 +52,10 @@ TW_INLINE const T* opaque(const T* pointer) {
 
 template <class Visitor>
 void visit_strip_type(DType dtype, Visitor visit) {
-  is_quantized(dtype) ? visit_block(dtype, visit) : visit_narrow_float(dtype, visit);
+  if (!is_quantized(dtype)) return visit_narrow_float(dtype, visit);
+  visit_format(dtype, [&]<DType Type>() {
+    if constexpr (kLoadsInPlace<Type>) visit.template operator()<StoredBlock<Type>>();
+  });
 }
 
 // Calls visit.template operator()<Count>(first) on runs of 4, 2 and 1 queries. Each key
@@ -136,7 +171,7 @@ TW_INLINE void weigh_from(const StripWork& work, int64_t column, FloatRows weigh
     weigh_columns<T, Queries, Vectors>(work, column, weights, sums);
   }
   if (column == work.columns) return;
-  if constexpr (Vectors * kLanes > (kIsBlock<T> ? kBlockValues : kLanes)) {
+  if constexpr (Vectors * kLanes > std::max(kValuesIn<T>, kLanes)) {
     weigh_from<T, Queries, Vectors / 2>(work, column, weights, sums);
   } else if constexpr (!kIsBlock<T>) {
     weigh_columns<T, Queries, 1, true>(work, column, weights, sums);
@@ -149,6 +184,11 @@ template <class T, int Queries>
 }
 
 }  // namespace
+
+bool strips_can_read(DType dtype) {
+  if (!is_quantized(dtype)) return dtype != DType::f64;
+  return visit_format(dtype, []<DType Type>() { return kLoadsInPlace<Type>; });
+}
 
 void dot_strip(DType dtype, const StripWork& work, FloatRows q, float scale, FloatRows scores) {
   visit_strip_type(dtype, [&]<class T>() {

@@ -1,8 +1,8 @@
 // Loads, stores and conversions of elements whose dtype is known only at run time.
 #pragma once
 
-#include "core/blocks.hpp"
 #include "core/convert.hpp"
+#include "core/element.hpp"
 #include "cuda/tile/ptx.cuh"
 #include "gpu/jobs.hpp"
 

@@ -12,8 +12,9 @@ Dims source_shape(Arguments& check, const TensorView& src, const TensorView& out
   check.narrow_or_quantized("src", src);
   check.narrow_or_quantized("out", out);
   if (src.rank() == 0 || out.rank() == 0 || row_length(src) != row_length(out)) {
-    check.fail("src and out must have rows of the same length, with ", kBlockValues,
-               " values in a block, got ", src.dtype, src.sizes, " and ", out.dtype, out.sizes);
+    check.fail("src and out must have rows of the same length, with ",
+               std::max(values_in(src.dtype), values_in(out.dtype)), " values in a block, got ",
+               src.dtype, src.sizes, " and ", out.dtype, out.sizes);
   }
   return append(drop_last(out.sizes, 1), {src.sizes[src.rank() - 1]});
 }

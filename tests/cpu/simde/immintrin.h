@@ -12,8 +12,6 @@
 #include <cstdint>
 #include <cstring>
 
-#define __builtin_cpu_supports(feature) true
-
 // The rest are the intrinsics that SIMDe 0.7 lacks, and the masked accesses, which must not touch
 // the bytes that are masked off.
 namespace emulated {

@@ -4,22 +4,33 @@
 
 #include <cmath>
 
+#include "cpu/features.hpp"
+
 namespace tilewright::cpu::portable {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kRegisters = 16;
 inline constexpr int kPreference = 0;  // The highest that runs is used.
-inline bool runs_here() { return true; }
+inline constexpr Features kNeeds = 0;
 }  // namespace tilewright::cpu::portable
 
 #include "cpu/simd/fallbacks.hpp"
 
 TW_TARGET_BEGIN
 
+using fallback::add_pairs;
+using fallback::dot_bytes;
 using fallback::finish_streaming;
-using fallback::has_bf16_products;
+using fallback::kBf16DotsNeed;
+using fallback::kByteDotsAreSigned;
+using fallback::kByteDotsNeed;
+using fallback::keep_in_register;
 using fallback::load_first_bytes;
+using fallback::load_segments;
 using fallback::multiply_add_bf16;
+using fallback::multiply_byte_pairs;
+using fallback::narrow_to_bytes;
 using fallback::scale_by_power_of_two;
+using fallback::shuffle_bytes;
 using fallback::store_first_bytes;
 using fallback::store_streaming;
 using fallback::stream_16;

@@ -3,11 +3,13 @@
 
 #include <arm_neon.h>
 
+#include "cpu/features.hpp"
+
 namespace tilewright::cpu::neon {
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kRegisters = 32;
 inline constexpr int kPreference = 10;
-inline bool runs_here() { return true; }
+inline constexpr Features kNeeds = kNeon;
 }  // namespace tilewright::cpu::neon
 
 #include "cpu/simd/fallbacks.hpp"
@@ -15,9 +17,13 @@ inline bool runs_here() { return true; }
 TW_TARGET_BEGIN
 
 using fallback::finish_streaming;
-using fallback::has_bf16_products;
+using fallback::kBf16DotsNeed;
+using fallback::keep_in_register;
 using fallback::load_first_bytes;
+using fallback::load_segments;
 using fallback::multiply_add_bf16;
+using fallback::multiply_byte_pairs;
+using fallback::narrow_to_bytes;
 using fallback::scale_by_power_of_two;
 using fallback::store_first_bytes;
 using fallback::store_streaming;
@@ -36,6 +42,21 @@ TW_INLINE F32 round(F32 value) { return vrndnq_f32(value); }
 TW_INLINE F32 sqrt(F32 value) { return vsqrtq_f32(value); }
 TW_INLINE F64 sqrt(F64 value) { return vsqrtq_f64(value); }
 TW_INLINE bool any(I32 mask) { return vmaxvq_u32(bit_cast<U32>(mask)) != 0; }
+
+inline constexpr Features kByteDotsNeed = kDotProd;
+inline constexpr bool kByteDotsAreSigned = true;
+
+// Assembly, because the intrinsic would need a whole target of its own for one instruction.
+TW_INLINE I32 dot_bytes(U32 weights, U32 x, I32 sum) {
+  asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(x));
+  return sum;
+}
+
+TW_INLINE I32 add_pairs(I16 pairs) { return vpaddlq_s16(pairs); }
+
+TW_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
+  return bit_cast<U32>(vqtbl1q_u8(bit_cast<uint8x16_t>(table), bit_cast<uint8x16_t>(indices)));
+}
 
 TW_INLINE U32 zero_extend(U16 value) { return vmovl_u16(value); }
 

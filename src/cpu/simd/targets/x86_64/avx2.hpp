@@ -1,8 +1,9 @@
 // AVX2 with FMA and F16C: Haswell, Zen and later. portable.hpp documents the primitives.
 #pragma once
 
-#include <cpuid.h>
 #include <immintrin.h>
+
+#include "cpu/features.hpp"
 
 #define TW_TARGET_FEATURES "avx2,fma,f16c"
 
@@ -10,19 +11,18 @@ namespace tilewright::cpu::avx2 {
 inline constexpr int kVectorBytes = 32;
 inline constexpr int kRegisters = 16;
 inline constexpr int kPreference = 10;
-
-inline bool runs_here() {
-  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C) != 0;
-}
+inline constexpr Features kNeeds = kAvx2;
 }  // namespace tilewright::cpu::avx2
 
 #include "cpu/simd/fallbacks.hpp"
 
 TW_TARGET_BEGIN
 
-using fallback::has_bf16_products;
+using fallback::dot_bytes;
+using fallback::kBf16DotsNeed;
+using fallback::kByteDotsAreSigned;
+using fallback::kByteDotsNeed;
+using fallback::keep_in_register;
 using fallback::load_first_bytes;
 using fallback::multiply_add_bf16;
 using fallback::scale_by_power_of_two;
@@ -38,6 +38,31 @@ TW_INLINE F64 max(F64 a, F64 b) { return _mm256_max_pd(a, b); }
 TW_INLINE F64 min(F64 a, F64 b) { return _mm256_min_pd(a, b); }
 TW_INLINE F64 sqrt(F64 value) { return _mm256_sqrt_pd(value); }
 TW_INLINE bool any(I32 mask) { return _mm256_movemask_ps(bit_cast<F32>(mask)) != 0; }
+
+TW_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+  return bit_cast<I16>(
+      _mm256_maddubs_epi16(bit_cast<__m256i>(unsigned_bytes), bit_cast<__m256i>(signed_bytes)));
+}
+
+TW_INLINE I32 add_pairs(I16 pairs) {
+  return bit_cast<I32>(_mm256_madd_epi16(bit_cast<__m256i>(pairs), _mm256_set1_epi16(1)));
+}
+
+TW_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
+  return bit_cast<U32>(_mm256_shuffle_epi8(bit_cast<__m256i>(table), bit_cast<__m256i>(indices)));
+}
+
+TW_INLINE U32 load_segments(const std::byte* const* rows, int step, int64_t offset) {
+  const __m256i low = _mm256_castsi128_si256(load_bits<__m128i>(rows[0] + offset));
+  return bit_cast<U32>(_mm256_inserti128_si256(low, load_bits<__m128i>(rows[step] + offset), 1));
+}
+
+TW_INLINE U8 narrow_to_bytes(I32 value) {
+  const auto bits = bit_cast<__m256i>(value);
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+  return bit_cast<U8>(_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}
 
 TW_INLINE U32 zero_extend(U16 value) {
   return bit_cast<U32>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(value)));

@@ -3,24 +3,25 @@
 
 #include <immintrin.h>
 
+#include "cpu/features.hpp"
+
 #define TW_TARGET_FEATURES "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c,bmi2"
 
 namespace tilewright::cpu::avx512 {
 inline constexpr int kVectorBytes = 64;
 inline constexpr int kRegisters = 32;
 inline constexpr int kPreference = 20;
-
-inline bool runs_here() {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
-inline bool has_bf16_products() { return __builtin_cpu_supports("avx512bf16"); }
+inline constexpr Features kNeeds = kAvx512;
+inline constexpr Features kBf16DotsNeed = kAvx512Bf16;
+inline constexpr Features kByteDotsNeed = kAvx512Vnni;
 }  // namespace tilewright::cpu::avx512
 
 #include "cpu/simd/fallbacks.hpp"
 
 TW_TARGET_BEGIN
+
+using fallback::kByteDotsAreSigned;
+using fallback::keep_in_register;
 
 template <class V>
 TW_INLINE V load_first_bytes(const void* source, int64_t bytes) {
@@ -62,14 +63,44 @@ TW_INLINE F32 scale_by_power_of_two(F32 value, F32 exponent) {
 }
 
 #ifdef TW_EMULATED_TARGET
+using fallback::dot_bytes;
+using fallback::load_segments;
 using fallback::multiply_add_bf16;
+using fallback::narrow_to_bytes;
 #else
-// Assembly, because the intrinsic would need a whole target of its own for one instruction.
+// Assembly, because each intrinsic would need a whole target of its own.
 TW_INLINE F32 multiply_add_bf16(F32 a, F32 b, F32 sum) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+
+TW_INLINE I32 dot_bytes(U32 weights, U32 x, I32 sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+  return sum;
+}
+
+TW_INLINE U32 load_segments(const std::byte* const* rows, int step, int64_t offset) {
+  __m512i all = _mm512_castsi128_si512(load_bits<__m128i>(rows[0] + offset));
+  all = _mm512_inserti32x4(all, load_bits<__m128i>(rows[step] + offset), 1);
+  all = _mm512_inserti32x4(all, load_bits<__m128i>(rows[2 * step] + offset), 2);
+  return bit_cast<U32>(_mm512_inserti32x4(all, load_bits<__m128i>(rows[3 * step] + offset), 3));
+}
+
+TW_INLINE U8 narrow_to_bytes(I32 value) { return convert<U8>(value); }
 #endif
+
+TW_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
+  return bit_cast<I16>(
+      _mm512_maddubs_epi16(bit_cast<__m512i>(unsigned_bytes), bit_cast<__m512i>(signed_bytes)));
+}
+
+TW_INLINE I32 add_pairs(I16 pairs) {
+  return bit_cast<I32>(_mm512_madd_epi16(bit_cast<__m512i>(pairs), _mm512_set1_epi16(1)));
+}
+
+TW_INLINE U32 shuffle_bytes(U32 table, U32 indices) {
+  return bit_cast<U32>(_mm512_shuffle_epi8(bit_cast<__m512i>(table), bit_cast<__m512i>(indices)));
+}
 
 TW_INLINE U32 zero_extend(U16 value) {
   return bit_cast<U32>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(value)));

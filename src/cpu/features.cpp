@@ -1,0 +1,123 @@
+#include "cpu/features.hpp"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include <array>
+#include <cstdlib>
+#include <sstream>
+
+#include "core/text.hpp"
+#include "tilewright/system.hpp"
+
+namespace tilewright {
+namespace cpu {
+namespace {
+
+struct NamedFeature {
+  Feature feature;
+  std::string_view name;
+  Features builds_on = 0;
+};
+
+// Each comes after those that it builds on.
+constexpr std::array<NamedFeature, 14> kNamedFeatures{{
+    {kAvx2, "avx2"},
+    {kAvxVnni, "avx_vnni", kAvx2},
+    {kAvx512, "avx512", kAvx2},
+    {kAvx512Bf16, "avx512_bf16", kAvx512},
+    {kAvx512Vnni, "avx512_vnni", kAvx512},
+    {kAvx512Fp16, "avx512_fp16", kAvx512},
+    {kAmxBf16, "amx_bf16"},
+    {kAmxFp16, "amx_fp16"},
+    {kAmxInt8, "amx_int8"},
+    {kNeon, "neon"},
+    {kDotProd, "dotprod", kNeon},
+    {kNeonFp16, "neon_fp16", kNeon},
+    {kNeonBf16, "neon_bf16", kNeon},
+    {kI8mm, "i8mm", kNeon},
+}};
+
+[[maybe_unused]] Features if_set(std::uint64_t word, std::initializer_list<int> bits,
+                                 Feature feature) {
+  const auto is_set = [word](int bit) { return (word >> bit & 1U) != 0; };
+  return std::ranges::all_of(bits, is_set) ? Features{feature} : 0;
+}
+
+#if defined(__x86_64__)
+struct Leaf {
+  Leaf(unsigned leaf, unsigned part) { __get_cpuid_count(leaf, part, &eax, &ebx, &ecx, &edx); }
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+Features detect() {
+  const Leaf basic(1, 0);
+  const Leaf extended(7, 0);
+  const Leaf newer(7, 1);
+  Features found = if_set(extended.ecx, {11}, kAvx512Vnni) | if_set(newer.eax, {4}, kAvxVnni) |
+                   if_set(newer.eax, {5}, kAvx512Bf16) | if_set(newer.eax, {21}, kAmxFp16) |
+                   if_set(extended.edx, {22}, kAmxBf16) | if_set(extended.edx, {23}, kAvx512Fp16) |
+                   if_set(extended.edx, {25}, kAmxInt8);
+  // The compiler's own test also asks whether the system saves the wide registers.
+  if (__builtin_cpu_supports("avx2")) found |= if_set(basic.ecx, {12, 29}, kAvx2);
+  if (__builtin_cpu_supports("avx512f")) found |= if_set(extended.ebx, {8, 17, 30, 31}, kAvx512);
+  return found;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+Features detect() {
+  const std::uint64_t first = getauxval(AT_HWCAP);
+  const std::uint64_t second = getauxval(AT_HWCAP2);
+  return kNeon | if_set(first, {10}, kNeonFp16) | if_set(first, {20}, kDotProd) |
+         if_set(second, {13}, kI8mm) | if_set(second, {14}, kNeonBf16);
+}
+#elif defined(__aarch64__)
+Features detect() { return kNeon; }
+#else
+Features detect() { return 0; }
+#endif
+
+Features read_mask() {
+  const char* text = std::getenv("TILEWRIGHT_CPU_MASK");
+  std::istringstream names(text == nullptr ? "" : text);
+  Features masked = 0;
+  for (std::string name; std::getline(names >> std::ws, name, ',');) {
+    const auto* found = std::ranges::find(kNamedFeatures, name, &NamedFeature::name);
+    if (found == kNamedFeatures.end()) {
+      std::string choices;
+      for (const NamedFeature& each : kNamedFeatures) choices += concat(each.name, ", ");
+      fail<ValueError>("TILEWRIGHT_CPU_MASK", "expected some of ", choices, "got '", name, "'");
+    }
+    masked |= found->feature;
+  }
+  return masked;
+}
+
+Features usable_features() {
+  Features usable = detect() & ~read_mask();
+  for (const NamedFeature& each : kNamedFeatures) {
+    if ((usable & each.builds_on) != each.builds_on) usable &= ~each.feature;
+  }
+  return usable;
+}
+
+}  // namespace
+
+bool has(Features wanted) {
+  static const Features usable = usable_features();
+  return (usable & wanted) == wanted;
+}
+
+}  // namespace cpu
+
+std::vector<std::string> cpu_features() {
+  std::vector<std::string> names;
+  for (const cpu::NamedFeature& each : cpu::kNamedFeatures) {
+    if (cpu::has(each.feature)) names.emplace_back(each.name);
+  }
+  return names;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,29 @@
+// What this CPU can do. It is detected here, once, and nowhere else.
+#pragma once
+
+#include <cstdint>
+
+namespace tilewright::cpu {
+
+// A set of features, joined with |.
+using Features = std::uint32_t;
+
+// clang-format off
+enum Feature : Features {
+  kAvx2 = 1 << 0,  // With FMA and F16C.
+  kAvx512 = 1 << 1,  // F, BW, DQ and VL.
+  kAvx512Bf16 = 1 << 2,
+  kAvx512Vnni = 1 << 3,
+  kNeon = 1 << 4,
+  kDotProd = 1 << 5,
+  // No kernel uses these. They tell the integrations where to leave work to their hosts.
+  kAvxVnni = 1 << 6, kAvx512Fp16 = 1 << 7, kAmxBf16 = 1 << 8, kAmxFp16 = 1 << 9, kAmxInt8 = 1 << 10,
+  kNeonFp16 = 1 << 11, kNeonBf16 = 1 << 12, kI8mm = 1 << 13,
+  kNeverPresent = 1U << 31,
+};
+// clang-format on
+
+// Whether the CPU has them all, and the environment variable TILEWRIGHT_CPU_MASK hides none.
+bool has(Features wanted);
+
+}  // namespace tilewright::cpu
