@@ -16,6 +16,9 @@ export CCACHE_NOHASHDIR := 1
 # Without cached bytecode, every import of PyTorch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The ggml peer needs neither llama.cpp's multimodal library nor its `common`.
+LLAMA_CPP_SETTINGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/llama-cpp.cmake
+
 CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run test lint mypy tidy format install
@@ -61,8 +64,8 @@ install: .venv/run-tools
 	-scripts/need-packages ccache
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
-	@echo "Installing the peers: PyTorch is a large download, and ggml compiles for this machine."
-	$(PIP) --group build -r pyproject.toml --all-extras
+	@echo "Installing the peers: PyTorch is a large download, and llama.cpp compiles for this machine."
+	CMAKE_ARGS='$(LLAMA_CPP_SETTINGS)' $(PIP) --group build -r pyproject.toml --all-extras
 	touch $@
 
 .venv/dev-tools: .venv/run-tools

@@ -12,6 +12,10 @@ _BENCH_FAMILIES = (
     *("prefill", "decode", "paged", "packed", "quantised", "backward"),
     *("broadcast", "fuse", "copy", "index", "matmul", "models"),
 )
+_BENCH_DTYPES = (
+    *("float32", "float16", "bfloat16"),
+    *("q8_0", "q4_0"),
+)
 
 
 def _info(_: argparse.Namespace) -> int:
@@ -63,9 +67,10 @@ def _bench(arguments: argparse.Namespace) -> int:
     tw.kernels(arguments.device)  # Raises for a device that has no back end.
     try:
         from tilewright.bench.command import run
+
+        return run(arguments)
     except ModuleNotFoundError as error:
         raise ValueError(f"bench needs {error.name}: pip install 'tilewright[bench]'") from error
-    return run(arguments)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,11 +100,10 @@ def _parser() -> argparse.ArgumentParser:
         "--shape",
         action="append",
         default=[],
-        help="time a shape of your own, such as heads=28,kv_heads=4,rows=1,keys=5000,d=96",
+        help="time a shape of your own, such as heads=28,kv_heads=4,rows=1,keys=5000,d=96 "
+        "for attention, or m=1,n=4096,k=4096 for a product",
     )
-    bench.add_argument(
-        "--dtype", action="append", choices=("float32", "float16", "bfloat16"), help="only this one"
-    )
+    bench.add_argument("--dtype", action="append", choices=_BENCH_DTYPES, help="only this one")
     bench.add_argument(
         "--match", default="", metavar="TEXT", help="only cases with this in the name"
     )

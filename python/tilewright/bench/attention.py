@@ -1,18 +1,28 @@
 """The `prefill` and `decode` cases."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.bench import attention_peers as peers
-from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, random, tensor
+from tilewright.bench.case import (
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    arithmetic_ceiling,
+    random,
+    tensor,
+    without_the_pool,
+)
 from tilewright.bench.draw import Draw
 
 # The order in memory of the batch, head and sequence axes.
-_LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3), "sbhd": (2, 0, 1, 3)}
+LAYOUTS = {"bhsd": (0, 1, 2, 3), "bshd": (0, 2, 1, 3), "sbhd": (2, 0, 1, 3)}
 _MOST_MEMORY_BOUND_ROWS = 4
 
 
@@ -71,7 +81,7 @@ def is_right(inputs: peers.Inputs, result: Array, tolerance: float | None = None
 
 def random_inputs(shape: Shape, dtype: str) -> peers.Inputs:
     generator = np.random.default_rng(0)
-    order = _LAYOUTS[shape.layout]
+    order = LAYOUTS[shape.layout]
     sizes = (shape.batch, shape.kv_heads, shape.keys, shape.d)
     q = random(generator, (shape.batch, shape.heads, shape.rows, shape.d), dtype)
     k, v = (
@@ -91,13 +101,11 @@ def _prepare(shape: Shape, dtype: str) -> Workload:
         bias=[tensor(bias) for bias in biases] or None,
         causal="top_left" if shape.causal else False,
     )
-    has_bf16_products = dtype == "bfloat16" and "prefill_bf16" in " ".join(tw.kernels())
-    arithmetic = "bf16 FMA" if has_bf16_products else "FMA"
     return Workload(
-        ours=Contender(ours),
+        ours=Contender(without_the_pool(ours, q)),
         peers={name: partial(make, inputs) for name, make in peers.ALL.items()},
         is_right=partial(is_right, inputs),
-        ceiling="read" if shape.rows <= _MOST_MEMORY_BOUND_ROWS else arithmetic,  # type: ignore[arg-type]
+        ceiling="read" if shape.rows <= _MOST_MEMORY_BOUND_ROWS else arithmetic_ceiling(dtype),
         bytes=sum(array.nbytes for array in (q, k, v, q, *biases)),
         flops=shape.flops,
     )
@@ -151,32 +159,5 @@ def random_case(family: str, draw: Draw) -> Case:
     return _case(family, random_shape(draw, family == "decode"), draw.dtype())
 
 
-def own_case(text: str, dtype: str) -> Case:
-    """The case for a text such as "heads=28,kv_heads=4,rows=1,keys=5000,d=96,causal=1"."""
-    names = [field.name for field in fields(Shape) if field.name != "biases"]
-    given: dict[str, int] = {}
-    layout = "bhsd"
-    for part in text.split(","):
-        name, _, value = part.strip().partition("=")
-        if name == "layout" and value in _LAYOUTS:
-            layout = value
-        elif (
-            name in names
-            and name != "layout"
-            and value.isdecimal()
-            and (int(value) or name == "causal")
-        ):
-            given[name] = int(value)
-        else:
-            raise ValueError(
-                f"--shape: expected NAME=COUNT with names from {', '.join(names)} "
-                f"(layout is {', '.join(_LAYOUTS)}), got {part!r}"
-            )
-    causal = bool(given.pop("causal", 0))
-    given = {"kv_heads": given.get("heads", 1), "keys": given.get("rows", 1)} | given
-    shape = Shape(**given, causal=causal, layout=layout, biases=())
-    if causal and shape.rows != shape.keys:
-        raise ValueError(
-            "--shape: causal needs rows = keys, because the peers align it differently"
-        )
+def own_case(shape: Shape, dtype: str) -> Case:
     return _case("own shapes", shape, dtype)

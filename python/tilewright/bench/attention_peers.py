@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.bench.case import Array, Contender, empty, tensor
+from tilewright.bench.ggml_graph import Graph
+from tilewright.bench.onnx_model import onnx_peer
 
 _LARGEST_SCORE_MATRIX = 1 << 27  # For the peers that hold it in memory.
+_LARGEST_MASK = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,15 @@ class Inputs:
         return total, lambda: torch.add(first, second, out=out)
 
 
-def _pytorch(inputs: Inputs) -> Contender:
+def _pytorch(inputs: Inputs, widens: bool = False) -> Contender | None:
+    """With `widens`, half precision is cast to float32 and back."""
     from torch.nn.functional import scaled_dot_product_attention as attend
 
+    if widens and inputs.q.dtype == np.float32:
+        return None
     q, k, v = map(tensor, (inputs.q, inputs.k, inputs.v))
-    bias, add = inputs.summed_bias(inputs.q.dtype.name) if inputs.biases else (None, lambda: None)
+    dtype = "float32" if widens else inputs.q.dtype.name
+    bias, add = inputs.summed_bias(dtype) if inputs.biases else (None, lambda: None)
     mask = None if bias is None else tensor(bias)
     shape = q.shape
     if shape[2] == 1 and mask is None and not inputs.causal:
@@ -58,23 +66,27 @@ def _pytorch(inputs: Inputs) -> Contender:
         add()
         return attend(q, k, v, mask, is_causal=inputs.causal, enable_gqa=grouped)
 
-    return Contender(call, lambda result: result.reshape(shape))
+    wide = [x.float() for x in (q, k, v)] if widens else []
+
+    def through_float32() -> Any:
+        add()
+        a, b, c = (target.copy_(x) for target, x in zip(wide, (q, k, v), strict=True))
+        return attend(a, b, c, mask, is_causal=inputs.causal, enable_gqa=grouped).to(q.dtype)
+
+    return Contender(through_float32 if widens else call, lambda result: result.reshape(shape))
 
 
-def _ggml(inputs: Inputs) -> Contender:
-    from tilewright.bench.ggml_graph import Graph, ggml
-
+def _ggml(inputs: Inputs) -> Contender | None:
+    if inputs.causal and inputs.q.shape[2] * inputs.k.shape[2] > _LARGEST_MASK:
+        return None
     mask, add = inputs.summed_bias("float16") if inputs.biases else (None, lambda: None)
     if inputs.causal:
         mask = inputs.causal_bias(np.float16)
     graph = Graph()
-    # ggml wants Q in float32 and gives float32. Those conversions are not timed.
-    operands = [graph.wrap(array) for array in (inputs.q.astype(np.float32), inputs.k, inputs.v)]
-    scale = inputs.q.shape[3] ** -0.5
-    node = ggml.ggml_flash_attn_ext(
-        graph.context, *operands, None if mask is None else graph.wrap(mask), scale, 0, 0
-    )
-    compute = graph.plan(node, empty(inputs.q.swapaxes(1, 2).shape, "float32"))
+    out = empty(inputs.q.swapaxes(1, 2).shape, "float32")
+    node = graph.attention(inputs.q, graph.wrap(inputs.k), graph.wrap(inputs.v), mask)
+    graph.compute_into(node, out)
+    compute = graph.plan(out)
 
     def call() -> Array:
         add()
@@ -84,8 +96,6 @@ def _ggml(inputs: Inputs) -> Contender:
 
 
 def _onnxruntime(inputs: Inputs) -> Contender | None:
-    from tilewright.bench.onnx_model import run_node
-
     q, k, v = inputs.q, inputs.k, inputs.v
     if q.dtype.name == "bfloat16" or not k.flags.c_contiguous:
         return None
@@ -93,18 +103,18 @@ def _onnxruntime(inputs: Inputs) -> Contender | None:
         # Its flash attention is behind this operator.
         batch, heads, rows, d = q.shape
         merged = np.ascontiguousarray(q.swapaxes(1, 2)).reshape(batch, rows, -1)
-        flash = run_node(
-            "MultiHeadAttention", [merged, k, v], domain="com.microsoft", num_heads=heads
-        )
+        options = {"domain": "com.microsoft", "num_heads": heads}
+        flash = onnx_peer([("MultiHeadAttention", "x0 x1 x2 y", options)], [merged, k, v])
         return flash and Contender(
-            flash, lambda out: out.reshape(batch, rows, heads, d).swapaxes(1, 2)
+            flash.call, lambda out: out.reshape(batch, rows, heads, d).swapaxes(1, 2)
         )
     if np.prod(inputs.scores_shape) > _LARGEST_SCORE_MATRIX:
         return None
     bias, add = inputs.summed_bias(q.dtype.name) if inputs.biases else (None, lambda: None)
     operands = [q, k, v] if bias is None else [q, k, v, bias]
-    run = run_node("Attention", operands, is_causal=int(inputs.causal))
-    return run and Contender(lambda: (add(), run())[1])
+    ends = "x0 x1 x2 y" if bias is None else "x0 x1 x2 x3 y"
+    peer = onnx_peer([("Attention", ends, {"is_causal": int(inputs.causal)})], operands)
+    return peer and Contender(lambda: (add(), peer.call())[1])
 
 
 def _numpy(inputs: Inputs) -> Contender | None:
@@ -131,6 +141,7 @@ def _numpy(inputs: Inputs) -> Contender | None:
 
 ALL: dict[str, Callable[[Inputs], Contender | None]] = {
     "PyTorch": _pytorch,
+    "PyTorch, fp32": partial(_pytorch, widens=True),
     "ggml": _ggml,
     "ONNX Runtime": _onnxruntime,
     "NumPy": _numpy,

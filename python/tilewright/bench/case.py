@@ -6,18 +6,22 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+import tilewright as tw
+
 Array = NDArray[Any]
-Ceiling = Literal["FMA", "bf16 FMA", "read", "copy"]
+Ceiling = Literal["FMA", "bf16 FMA", "int8", "read", "copy"]
 
 _LARGE_RESULT = 16 << 20
+SMALLEST_POOLED_RESULT = 4 << 20
 OURS = "tilewright"
 FLOATS = ("float16", "bfloat16", "float32")
-PEER_MODULES = {"PyTorch": "torch", "ggml": "ggml", "ONNX Runtime": "onnxruntime"}
+PEER_MODULES = {"PyTorch": "torch", "ggml": "llama_cpp", "ONNX Runtime": "onnxruntime"}
 
 
 @dataclass(frozen=True)
@@ -32,16 +36,26 @@ class Contender:
     around: Callable[[], AbstractContextManager[object]] = nullcontext
 
 
+Peers = dict[str, Callable[[], Contender | None]]
+"""By name, as "library" or "library, route". A factory returns None if it cannot run the case."""
+
+
 @dataclass(frozen=True)
 class Workload:
-    """A case with its data. A peer's factory returns None if it cannot run the case."""
+    """A case with its data."""
 
     ours: Contender
-    peers: dict[str, Callable[[], Contender | None]]
+    peers: Peers
     is_right: Callable[[Array], bool]
     ceiling: Ceiling
     bytes: int
     flops: float = 0
+    repeats: int = 1
+    """How many times a contender's call does that work."""
+    fresh_bytes: int = 0
+    """The size of our result, if the call allocates it."""
+    ours_in_float32: Callable[[], Contender] | None = None
+    """Timed for comparison, but no peer."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,8 @@ class Case:
     dtype: str
     prepare: Callable[[], Workload] = field(repr=False)
     quick: bool = False
+    group: str = ""
+    """The part of the family that has a mean of its own."""
 
 
 def memory_cases(
@@ -78,24 +94,42 @@ def is_close(expected: Array, tolerance: float = 0) -> Callable[[Array], bool]:
     )
 
 
-def onnx_peer(
-    nodes: Sequence[tuple[str, str, dict[str, Any]]], inputs: Sequence[Array], out: Array | None
-) -> Contender | None:
-    """Each node is (op, "input ... output", attributes), with the names of `run_nodes`."""
-    from onnx.helper import make_node
+def in_turn(calls: Sequence[Callable[[], Any]]) -> Contender:
+    """Makes all the calls, and gives the last one's result."""
 
-    from tilewright.bench.onnx_model import run_nodes
+    def call() -> Any:
+        for each in calls:
+            result = each()
+        return result
 
-    made = [make_node(op, ends.split()[:-1], ends.split()[-1:], **more) for op, ends, more in nodes]
-    call = run_nodes(made, inputs, out)
-    return call and Contender(call)
+    return Contender(calls[0] if len(calls) == 1 else call)
+
+
+def without_the_pool(op: Callable[..., Any], like: Array) -> Callable[[], Any]:
+    """Has the op write a large result to memory from the allocator that PyTorch's results use."""
+    if like.nbytes < SMALLEST_POOLED_RESULT or not is_installed("PyTorch"):
+        return op
+    allocate = partial(tensor(like).new_empty, like.shape)
+    return lambda: op(out=allocate())
+
+
+def arithmetic_ceiling(dtype: str) -> Ceiling:
+    """The fastest unit that the dtype can use."""
+    return "bf16 FMA" if dtype == "bfloat16" and "prefill_bf16" in " ".join(tw.kernels()) else "FMA"
+
+
+@cache
+def cache_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip("K\n")) * 1024 for size in sizes), default=32 << 20)
 
 
 @cache
 def is_installed(peer: str) -> bool:
-    if peer == "ONNX Runtime" and find_spec("onnx") is None:
+    library = peer.partition(",")[0]
+    if library == "ONNX Runtime" and find_spec("onnx") is None:
         return False
-    module = "torch" if peer == "torch.compile" else PEER_MODULES.get(peer, "numpy")
+    module = "torch" if library == "torch.compile" else PEER_MODULES.get(library, "numpy")
     return find_spec(module) is not None
 
 

@@ -1,9 +1,10 @@
 """`tilewright bench`."""
 
 import argparse
+import os
 import platform
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from importlib import import_module, metadata
 from pathlib import Path
@@ -15,16 +16,28 @@ from rich.progress import Progress
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.bench import attention, copy, elementwise, indexing, matmul, models, report, serving
-from tilewright.bench.case import FLOATS, PEER_MODULES, Case, is_installed
+from tilewright.bench import (
+    attention,
+    copy,
+    elementwise,
+    indexing,
+    matmul,
+    models,
+    own_shapes,
+    packed,
+    report,
+    serving,
+)
+from tilewright.bench.case import PEER_MODULES, Case, is_installed
 from tilewright.bench.draw import Draw
 from tilewright.bench.measure import Result, measure
+from tilewright.bench.threads import use_threads
 
 FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "prefill": attention.prefill_cases,
     "decode": attention.decode_cases,
     "paged": serving.paged_cases,
-    "packed": serving.packed_cases,
+    "packed": packed.cases,
     "quantised": serving.quantised_cases,
     "backward": serving.backward_cases,
     "broadcast": elementwise.broadcast_cases,
@@ -38,7 +51,7 @@ RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
     "prefill": partial(attention.random_case, "prefill"),
     "decode": partial(attention.random_case, "decode"),
     "paged": serving.random_paged_case,
-    "packed": serving.random_packed_case,
+    "packed": packed.random_case,
     "quantised": serving.random_quantised_case,
     "backward": serving.random_backward_case,
     "broadcast": partial(elementwise.random_case, "broadcast"),
@@ -47,6 +60,7 @@ RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
     "index": indexing.random_case,
     "matmul": matmul.random_case,
 }
+_SETTINGS_THAT_SLOW_PEERS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
 
 
 def _describe_machine() -> str:
@@ -77,14 +91,22 @@ def _sweep(arguments: argparse.Namespace) -> list[Case]:
     ]
 
 
+def _cpu_cases(families: Collection[str], arguments: argparse.Namespace) -> list[Case]:
+    shapes = [case for text in arguments.shape for case in own_shapes.cases(text, families)]
+    # Beside a product's shape, such a family only says which weights are meant.
+    replaced = {case.family for case in shapes}
+    cases = [case for family in families if family not in replaced for case in FAMILIES[family]()]
+    return [case for case in cases if case.quick or not arguments.quick] + shapes
+
+
 def _cases_and_method(arguments: argparse.Namespace) -> tuple[list[Any], Callable[..., Result]]:
     if arguments.sweep is not None:
         return _sweep(arguments), partial(measure, briefly=True)
     families = dict.fromkeys(arguments.families or (() if arguments.shape else FAMILIES))
     if arguments.device.startswith("cpu"):
-        cases = [case for family in families for case in FAMILIES[family]()]
-        shapes = [attention.own_case(text, dtype) for text in arguments.shape for dtype in FLOATS]
-        return [case for case in cases if case.quick or not arguments.quick] + shapes, measure
+        return _cpu_cases(families, arguments), measure
+    if arguments.shape:
+        raise ValueError("--shape: expected the CPU as the device")
     module = import_module(f"tilewright.bench.{arguments.device.partition(':')[0]}")
     on_gpu = [case for case in module.cases() if case.family in families]
     return on_gpu, partial(module.measure, device=arguments.device)
@@ -94,19 +116,12 @@ def _matching(cases: list[Any], arguments: argparse.Namespace) -> list[Any]:
     cases = [
         case
         for case in cases
-        if arguments.match in case.name and (not arguments.dtype or case.dtype in arguments.dtype)
+        if arguments.match in f"{case.name} {getattr(case, 'group', '')}"
+        and (not arguments.dtype or case.dtype in arguments.dtype)
     ]
     if not cases:
         raise ValueError("no case matches these options")
     return cases
-
-
-def _use_threads(count: int) -> None:
-    tw.set_num_threads(count)
-    if is_installed("PyTorch"):
-        import torch
-
-        torch.set_num_threads(count)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -124,19 +139,23 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError(f"expected a file in a folder that exists, got {path}")
     if arguments.chart and arguments.chart.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"expected a .png, .svg or .pdf chart, got {arguments.chart}")
-    _use_threads(tw.get_num_threads() if arguments.threads is None else arguments.threads)
+    on_cpu = arguments.device.startswith("cpu")
+    use_threads(tw.get_num_threads() if arguments.threads is None else arguments.threads, on_cpu)
 
     console = Console(highlight=False)
     if not console.is_terminal:
-        console.width = 130
+        console.width = 160
     machine = _describe_machine()
-    if not arguments.device.startswith("cpu"):
+    if not on_cpu:
         model = _native.model_of(arguments.device)
         machine = f"{model}{', which is no GPU' if 'llvmpipe' in model else ''}; {machine}"
     console.print(machine)
     for peer in PEER_MODULES:
         if not is_installed(peer):
             console.print(f"{peer} is not installed and is left out.")
+    for name in _SETTINGS_THAT_SLOW_PEERS:
+        if name in os.environ:
+            console.print(f"{name} is set, which may slow a peer. Unset it for fair figures.")
 
     results = []
     # A thread that refreshed the bar would take a core from the contenders.

@@ -18,11 +18,12 @@ from tilewright.bench.case import (
     is_close,
     memory_cases,
     numpy_dtype,
-    onnx_peer,
     random,
     tensor,
 )
 from tilewright.bench.draw import Draw, spell
+from tilewright.bench.ggml_graph import Graph
+from tilewright.bench.onnx_model import onnx_peer
 
 _FACTOR = 0.37
 
@@ -76,16 +77,15 @@ def _onnxruntime(copy: Copy, stored: Array, out: Array | None) -> Contender | No
 
 
 def _ggml(copy: Copy, source: Array, out: Array | None) -> Contender | None:
-    from tilewright.bench.ggml_graph import Graph, ggml
-
     if out is None or (copy.scales and copy.source != "float32"):
         return None
     graph = Graph()
     if copy.scales:
-        node = ggml.ggml_scale(graph.context, graph.wrap(source), _FACTOR)
+        node = graph.op("scale", graph.wrap(source), _FACTOR)
     else:
-        node = ggml.ggml_cpy(graph.context, graph.wrap(source), graph.wrap(out))
-    return Contender(graph.plan(node, out))
+        node = graph.op("cpy", graph.wrap(source), graph.wrap(out))
+    graph.compute_into(node, out)
+    return Contender(graph.plan(out))
 
 
 def _prepare(copy: Copy, fresh: bool) -> Workload:
@@ -108,6 +108,7 @@ def _prepare(copy: Copy, fresh: bool) -> Workload:
         is_right=is_close(expected, 0.01 if copy.scales else 0),
         ceiling="copy",
         bytes=stored.nbytes + expected.nbytes,  # A stepped slice still reads every cache line.
+        fresh_bytes=expected.nbytes if fresh else 0,
     )
 
 

@@ -12,20 +12,21 @@ from tilewright.bench.case import (
     Array,
     Case,
     Contender,
+    Peers,
     Workload,
     empty,
     is_close,
     is_installed,
     memory_cases,
     numpy_dtype,
-    onnx_peer,
     random,
     tensor,
 )
 from tilewright.bench.draw import Draw, spell
+from tilewright.bench.ggml_graph import Graph
+from tilewright.bench.onnx_model import onnx_peer
 
 Shapes = Sequence[tuple[int, ...]]
-Peers = dict[str, Callable[[], Contender | None]]
 
 SUMS: tuple[Shapes, ...] = (
     ((32, 1, 1, 128), (1, 12, 128, 1)),
@@ -69,17 +70,14 @@ def _sum_peers(inputs: list[Array], out: Array | None) -> Peers:
         )
 
     def ggml_sum() -> Contender | None:
-        from tilewright.bench.ggml_graph import Graph, ggml
-
         # ggml broadcasts only the later operands, wants dense rows, and makes no fresh result.
         if out is None or inputs[0].shape != out.shape or not inputs[0].flags.c_contiguous:
             return None
         graph = Graph()
         total, *others = (graph.wrap(x[0]) for x in inputs)
         for other in others:
-            total = ggml.ggml_add(graph.context, total, other)
-            total.contents.data = out.ctypes.data
-        return Contender(graph.plan(total, out))
+            total = graph.compute_into(graph.op("add", total, other), out)
+        return Contender(graph.plan(out))
 
     steps = ("x0 x1 y",) if len(inputs) == 2 else ("x0 x1 t", "t x2 y")
     return {
@@ -128,6 +126,7 @@ def _prepare(
         is_right=is_close(expected, 1e-5 if dtype == "float32" else 0.02),
         ceiling="copy",
         bytes=sum(x.nbytes for x in (*inputs, expected)),
+        fresh_bytes=expected.nbytes if fresh else 0,
     )
 
 
@@ -161,6 +160,7 @@ def _function(name: str, shape: tuple[int, ...], dtype: str, fresh: bool) -> Wor
         is_right=is_close(expected, 1e-5 if dtype == "float32" else 0.02),
         ceiling="copy",
         bytes=2 * x.nbytes,
+        fresh_bytes=x.nbytes if fresh else 0,
     )
 
 

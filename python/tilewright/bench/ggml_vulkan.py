@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
-from ctypes import c_bool, c_float, c_int64, c_size_t, c_void_p
+from ctypes import c_float, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,26 @@ from typing import Any
 import numpy as np
 
 from tilewright.bench.case import Array
+from tilewright.bench.ggml_library import TYPES, ContextParameters
 
-_TYPES = {"float32": 0, "float16": 1}
 Planned = tuple[Callable[[], object], Callable[[], Array]]
 
 
-class _Parameters(ctypes.Structure):
-    _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
+def _load(folder: str, name: str) -> ctypes.CDLL:
+    path = min(Path(folder).rglob(f"libggml-{name}.so*"), default=None)
+    if path is None:
+        raise ValueError(
+            f"TILEWRIGHT_GGML_VULKAN: found no libggml-{name}.so in {folder}. "
+            "It needs a build of llama.cpp with shared libraries and -DGGML_VULKAN=ON"
+        )
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
 class GgmlVulkan:
     def __init__(self, folder: str, device: int) -> None:
         # Unless it is told to, ggml passes over a driver that runs on the CPU.
         os.environ.setdefault("GGML_VK_VISIBLE_DEVICES", str(device))
-        self._base, vulkan = (
-            ctypes.CDLL(str(min(Path(folder).rglob(f"libggml-{name}.so*"))), ctypes.RTLD_GLOBAL)
-            for name in ("base", "vulkan")
-        )
+        self._base, vulkan = _load(folder, "base"), _load(folder, "vulkan")
         vulkan.ggml_backend_vk_init.restype = c_void_p
         self._backend = c_void_p(vulkan.ggml_backend_vk_init(c_size_t(0)))
         self._context = c_void_p()
@@ -45,9 +48,9 @@ class GgmlVulkan:
 
     def _tensor(self, array: Array) -> c_void_p:
         if not self._uploads:
-            self._context = self._call("init", _Parameters(1 << 20, None, True))
+            self._context = self._call("init", ContextParameters(1 << 20, None, True))
         sizes = map(c_int64, (*array.shape[::-1], 1, 1)[:4])
-        node = self._call("new_tensor_4d", self._context, _TYPES[array.dtype.name], *sizes)
+        node = self._call("new_tensor_4d", self._context, TYPES[array.dtype.name], *sizes)
         self._uploads.append((node, np.ascontiguousarray(array)))
         return node
 

@@ -18,11 +18,11 @@ from tilewright.bench.case import (
     is_close,
     memory_cases,
     numpy_dtype,
-    onnx_peer,
     random,
     tensor,
 )
 from tilewright.bench.draw import Draw, spell
+from tilewright.bench.onnx_model import onnx_peer
 
 Sizes = tuple[int, ...]
 
@@ -59,6 +59,7 @@ def _workload(
         ),
         ceiling="copy",
         bytes=moved,
+        fresh_bytes=expected.nbytes if fresh else 0,
     )
 
 

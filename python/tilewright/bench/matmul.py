@@ -1,4 +1,4 @@
-"""The `matmul` cases: linear layers, from one row to many."""
+"""The `matmul` cases: linear layers from one row to many, and products of odd shapes."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,75 +6,130 @@ from functools import partial
 import numpy as np
 
 import tilewright as tw
-from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, empty, random, tensor
+from tilewright.bench.case import (
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    arithmetic_ceiling,
+    empty,
+    in_turn,
+    random,
+    tensor,
+)
 from tilewright.bench.draw import Draw
+from tilewright.bench.matmul_peers import Operands, float_peers
+from tilewright.bench.products import (
+    DISTINCT_ROWS,
+    MOST_MEMORY_BOUND_ROWS,
+    Product,
+    copies_beyond_the_cache,
+    is_near,
+    repeat_rows,
+    spread,
+)
 
-_MOST_MEMORY_BOUND_ROWS = 4
+# Layers of SmolLM2-135M (576 wide), Llama 3.2 1B (2048) and Llama 3 8B (4096).
+_LAYERS = (
+    Product(1, 1536, 576),
+    Product(1, 14336, 4096),
+    Product(4, 2048, 8192),
+    Product(32, 4096, 4096),
+    Product(256, 1024, 4096),
+    Product(512, 1536, 576),
+    Product(1024, 2048, 2048),
+)
+_GPT2_LAYER = Product(1, 3072, 768, is_by_columns=True)
+_ODD_SHAPES = (
+    (Product(4, 4, 4, batch=100_000, is_by_columns=True), "float32"),
+    (Product(16, 16, 16, batch=4096), "bfloat16"),
+    (Product(1, 1, 64, batch=16384), "float32"),
+    (Product(8192, 4, 1024), "float32"),
+    (Product(8192, 8, 1024), "bfloat16"),
+    (Product(2048, 2048, 4), "float32"),
+)
 
 
 def _is_right(x: Array, weight: Array, result: Array) -> bool:
-    rows, columns = (slice(None, None, max(len(matrix) // 23, 1)) for matrix in (x, weight))
-    expected = x[rows].astype(float) @ weight[columns].astype(float).T
-    error = np.abs(result[rows, columns].astype(float) - expected).max()
-    return bool(error <= (1e-4 if x.dtype == np.float32 else 0.02) * np.abs(expected).max())
+    x, weight, result = (array.reshape(-1, *array.shape[-2:]) for array in (x, weight, result))
+    entries, rows, columns = map(spread, result.shape)
+    a, b = x[np.ix_(entries, rows)], weight[np.ix_(entries, columns)]
+    expected = np.einsum("bmk,bnk->bmn", a.astype(float), b.astype(float))
+    picked = result[np.ix_(entries, rows, columns)]
+    return is_near(picked, expected, x.shape[2], is_exact=x.dtype == np.float32)
 
 
-def _pytorch(x: Array, weight: Array) -> Contender:
-    from torch.nn.functional import linear
-
-    return Contender(partial(linear, tensor(x), tensor(weight)))
-
-
-def _ggml(x: Array, weight: Array) -> Contender | None:
-    from tilewright.bench.ggml_graph import Graph, ggml
-
-    if not weight.flags.c_contiguous:
-        return None
-    graph = Graph()
-    # ggml wants x in float32 and gives float32. Those conversions are not timed.
-    node = ggml.ggml_mul_mat(graph.context, graph.wrap(weight), graph.wrap(x.astype(np.float32)))
-    return Contender(graph.plan(node, empty((len(x), len(weight)), "float32")))
-
-
-def _prepare(m: int, n: int, k: int, is_by_columns: bool, dtype: str) -> Workload:
+def _operands(product: Product, dtype: str, is_packed: bool) -> Operands:
     generator = np.random.default_rng(0)
-    x = random(generator, (m, k), dtype)
-    weight = (
-        random(generator, (k, n), dtype).T if is_by_columns else random(generator, (n, k), dtype)
-    )
+    m, n, k = product.m, product.n, product.k
+    batch = (product.batch,) if product.batch > 1 else ()
+    x = random(generator, (*batch, m, k), dtype)
+    copies = 1 if batch else copies_beyond_the_cache(m, n * k * x.itemsize)
+    outer, inner = (k, n) if product.is_by_columns else (n, k)
+    rows = random(generator, (min(DISTINCT_ROWS, product.batch * outer), inner), dtype)
+    stored = repeat_rows(rows, copies, *batch, outer)
+    weights = stored.swapaxes(-1, -2) if product.is_by_columns else stored
+    return Operands(x, weights, empty((*batch, m, n), dtype), is_packed)
+
+
+def _ours(operands: Operands) -> Contender:
+    x, out = tensor(operands.x), tensor(operands.out)
+    if x.ndim > 2:
+        transposed = tensor(operands.weights[0].swapaxes(1, 2))
+        return Contender(partial(tw.matmul, x, transposed, out=out))
+    weights = [tensor(weight) for weight in operands.weights]
+    return in_turn([partial(tw.linear, x, weight, out=out) for weight in weights])
+
+
+def _prepare(product: Product, dtype: str, is_packed: bool) -> Workload:
+    operands = _operands(product, dtype, is_packed)
+    x, weight = operands.x, operands.weights[0]
+    is_memory_bound = min(product.m, product.n, product.k) <= MOST_MEMORY_BOUND_ROWS
+    writes_most = operands.out.nbytes > max(x.nbytes, weight.nbytes) / 2
+    moving = "copy" if writes_most else "read"
     return Workload(
-        ours=Contender(partial(tw.linear, tensor(x), tensor(weight))),
-        peers={
-            "PyTorch": partial(_pytorch, x, weight),
-            "ggml": partial(_ggml, x, weight),
-            "NumPy": lambda: Contender(lambda: x @ weight.T) if dtype == "float32" else None,
-        },
+        ours=_ours(operands),
+        peers=float_peers(operands),
         is_right=partial(_is_right, x, weight),
-        ceiling="read" if m <= _MOST_MEMORY_BOUND_ROWS else "FMA",
-        bytes=x.nbytes + weight.nbytes + m * n * x.itemsize,
-        flops=2 * m * n * k,
+        ceiling=moving if is_memory_bound else arithmetic_ceiling(dtype),  # type: ignore[arg-type]
+        bytes=x.nbytes + weight.nbytes + operands.out.nbytes,
+        flops=product.flops,
+        repeats=len(operands.weights),
     )
 
 
-def _case(m: int, n: int, k: int, is_by_columns: bool, dtype: str, quick: bool = False) -> Case:
-    name = f"{m}x{k} by {k}x{n}" + (", weights [k, n]" if is_by_columns else "")
-    return Case("matmul", name, dtype, partial(_prepare, m, n, k, is_by_columns, dtype), quick)
+def _case(
+    product: Product, dtype: str, is_packed: bool = False, group: str = "", quick: bool = False
+) -> Case:
+    name = f"{product}{', packed' if is_packed else ''}"
+    return Case("matmul", name, dtype, partial(_prepare, product, dtype, is_packed), quick, group)
 
 
 def cases() -> Iterator[Case]:
-    for m, n, k, is_by_columns in (
-        (1024, 2048, 2048, False),
-        (512, 1536, 576, False),
-        (32, 4096, 4096, False),
-        (4, 14336, 4096, False),
-        (1, 14336, 4096, False),
-        (1, 14336, 4096, True),
-    ):
+    for is_packed in (False,):
+        group = "packed weights" if is_packed else "plain weights"
+        for product in _LAYERS if is_packed else (_GPT2_LAYER, *_LAYERS):
+            for dtype in FLOATS:
+                quick = product.k == 576 and dtype == "bfloat16"
+                yield _case(product, dtype, is_packed, group, quick)
+    for product, dtype in _ODD_SHAPES:
+        yield _case(product, dtype, group="odd shapes")
+
+
+def own_cases(product: Product) -> Iterator[Case]:
+    for is_packed in (False,):
         for dtype in FLOATS:
-            yield _case(m, n, k, is_by_columns, dtype, quick=m == 512 and dtype == "bfloat16")
+            yield _case(product, dtype, is_packed, "own shapes")
 
 
 def random_case(draw: Draw) -> Case:
-    n, k = draw.size(16, 8192), draw.size(16, 4096)
+    if draw.chance(0.15):
+        m, n, k = (draw.size(1, 32) for _ in "mnk")
+        batch = draw.size(16, min(1e5, 1e8 / (m * n * k)))
+        return _case(Product(m, n, k, batch, draw.chance(0.5)), draw.dtype())
+    n, k = draw.size(2, 8192), draw.size(2, 4096)
     m = 1 if draw.chance(0.25) else draw.size(2, min(2048, 5e8 / (n * k)))
-    return _case(m, n, k, draw.chance(0.3), draw.dtype())
+    is_packed = False
+    product = Product(m, n, k, is_by_columns=not is_packed and draw.chance(0.3))
+    return _case(product, draw.dtype(), is_packed)

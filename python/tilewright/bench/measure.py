@@ -2,27 +2,33 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from statistics import median
 from typing import Any
 
 from tilewright import _native
 from tilewright.bench.case import (
     OURS,
+    SMALLEST_POOLED_RESULT,
     Array,
     Case,
     Ceiling,
     Contender,
     Workload,
     as_array,
+    cache_bytes,
     empty,
     is_installed,
 )
+from tilewright.bench.threads import wait_for_pools_to_sleep
 
 _TURN_SECONDS = 0.03
-_HOPELESS = 3  # A peer this many times slower than the fastest runs only one round.
+# A peer this many times slower than the fastest stops after the first round, or after a later one.
+_HOPELESS_AT_FIRST, _HOPELESS = 3, 1.5
+_SLOW_PATH = 20
+_OURS_IN_FLOAT32 = "ours, float32"
+_ARITHMETIC_UNITS = {"FMA": False, "bf16 FMA": True}
 
 
 @dataclass(frozen=True)
@@ -44,12 +50,10 @@ class Result:
     share_of_ceiling: float
     fits_in_cache: bool
     wrong_peers: list[str]
-
-
-@cache
-def cache_bytes() -> int:
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    return max((int(size.read_text().strip("K\n")) * 1024 for size in sizes), default=32 << 20)
+    group: str = ""
+    times_our_float32: float | None = None
+    apart: str | None = None
+    """Why the case says little about kernels and is left out of the mean, if it is."""
 
 
 @cache
@@ -61,27 +65,18 @@ def _probe_memory() -> tuple[Array, Array]:
 
 def _probe(ceiling: Ceiling) -> tuple[Callable[[], object], float]:
     """A call that loads the hardware, and the operations or bytes in it."""
-    if ceiling in ("FMA", "bf16 FMA"):
-        rounds, is_bf16 = 1_000_000, ceiling != "FMA"
-        work = _native.probe_multiply_add(rounds, is_bf16)
-        return lambda: _native.probe_multiply_add(rounds, is_bf16), work
+    if ceiling in _ARITHMETIC_UNITS:
+        probe = partial(_native.probe_multiply_add, 1_000_000, _ARITHMETIC_UNITS[ceiling])
+        return probe, probe()
     source, destination = _probe_memory()
     if ceiling == "read":
         return lambda: _native.probe_memory(source, None), source.nbytes
     return lambda: _native.probe_memory(source, destination), 2 * source.nbytes
 
 
-def _wait_for_pools_to_sleep() -> None:
-    for _ in range(100):
-        start = time.process_time()
-        time.sleep(0.005)
-        if time.process_time() - start < 0.001:
-            return
-
-
 def take_turn(call: Callable[[], object], seconds: float = _TURN_SECONDS) -> float:
     """The median time of one call. A short call first runs untimed, to warm everything up."""
-    _wait_for_pools_to_sleep()
+    wait_for_pools_to_sleep()
     start = time.perf_counter()
     call()
     if (first := time.perf_counter() - start) > 10 * seconds:
@@ -104,36 +99,67 @@ def _passes(workload: Workload, contender: Contender) -> bool:
     return is_right
 
 
+def checked_contenders(
+    workload: Workload, briefly: bool = False
+) -> tuple[dict[str, Contender], list[str]]:
+    """Those that can run the case and are right, and the names of the wrong ones."""
+    # Ours goes first: what it refuses with an error, ggml may refuse by ending the process.
+    if not _passes(workload, workload.ours):
+        return {}, [OURS]
+    factories = dict(workload.peers)
+    if workload.ours_in_float32:
+        factories[_OURS_IN_FLOAT32] = workload.ours_in_float32
+    right, wrong = {OURS: workload.ours}, []
+    for name, make in factories.items():
+        is_wanted = is_installed(name) and not (briefly and name == "torch.compile")
+        if contender := is_wanted and make():
+            if _passes(workload, contender):
+                right[name] = contender
+            else:
+                wrong.append(name)
+    return right, wrong
+
+
 def measure(case: Case, rounds: int, briefly: bool = False) -> Result:
     """`briefly` takes short turns, and leaves out torch.compile, which builds for seconds."""
     workload = case.prepare()
     turn = _TURN_SECONDS / (4 if briefly else 1)
-    wanted = [peer for peer in workload.peers if not (briefly and peer == "torch.compile")]
-    made = {peer: workload.peers[peer]() for peer in wanted if is_installed(peer)}
-    contenders = {OURS: workload.ours} | {peer: made for peer, made in made.items() if made}
-    wrong = [name for name, contender in contenders.items() if not _passes(workload, contender)]
-    if OURS in wrong:
+    contenders, wrong = checked_contenders(workload, briefly)
+    if OURS in wrong or _OURS_IN_FLOAT32 in wrong:
         raise RuntimeError(f"tilewright's result is wrong for {case}")
 
-    calls = {name: contender.call for name, contender in contenders.items() if name not in wrong}
-    peers = [name for name in calls if name != OURS]
+    peers = [name for name in contenders if name not in (OURS, _OURS_IN_FLOAT32)]
     probe, probe_work = _probe(workload.ceiling)
-    times: dict[str, list[float]] = {name: [] for name in calls}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
     ceilings: list[float] = []
-    for _ in range(rounds):
+    for number in range(rounds):
         ceilings.append(
             ceilings[0] if briefly and ceilings else probe_work / take_turn(probe, turn)
         )
-        for name, call in calls.items():
-            with contenders[name].around():
-                times[name].append(take_turn(call, turn))
+        for name, contender in contenders.items():
+            with contender.around():
+                times[name].append(take_turn(contender.call, turn) / workload.repeats)
         best = min((min(times[peer]) for peer in peers), default=0)
-        calls = {n: c for n, c in calls.items() if n == OURS or min(times[n]) < _HOPELESS * best}
+        limit = best * (_HOPELESS if number else _HOPELESS_AT_FIRST)
+        contenders = {
+            n: c for n, c in contenders.items() if n not in peers or min(times[n]) < limit
+        }
 
-    is_compute = workload.ceiling in ("FMA", "bf16 FMA")
+    is_compute = workload.ceiling in _ARITHMETIC_UNITS
     work = workload.flops if is_compute else workload.bytes
-    fits = not is_compute and workload.bytes <= cache_bytes()
-    return summarise(case, times, workload.ceiling, ceilings, work, fits, wrong)
+    fits = not is_compute and workload.bytes * workload.repeats <= cache_bytes()
+    in_float32 = _ratios(times.pop(_OURS_IN_FLOAT32, []), times[OURS])
+    result = summarise(case, times, workload.ceiling, ceilings, work, fits, wrong)
+    return replace(
+        result,
+        group=case.group,
+        times_our_float32=median(in_float32) if in_float32 else None,
+        apart="result pool" if workload.fresh_bytes >= SMALLEST_POOLED_RESULT else result.apart,
+    )
+
+
+def _ratios(theirs: list[float], ours: list[float]) -> list[float]:
+    return [a / b for a, b in zip(theirs, ours, strict=False)]
 
 
 def summarise(
@@ -148,7 +174,7 @@ def summarise(
     """`times` and `ceilings` have an entry for each round."""
     seconds = {name: median(turns) for name, turns in times.items()}
     fastest = min(set(times) - {OURS}, key=seconds.__getitem__, default=None)
-    ratios = [a / b for a, b in zip(times[fastest], times[OURS], strict=False)] if fastest else []
+    ratios = _ratios(times[fastest], times[OURS]) if fastest else []
     return Result(
         family=case.family,
         case=case.name,
@@ -159,10 +185,11 @@ def summarise(
         speedup_low=min(ratios, default=None),
         speedup_high=max(ratios, default=None),
         rate=work / seconds[OURS] / 1e9,
-        unit="GFLOP/s" if "FMA" in ceiling else "GB/s",
+        unit={"read": "GB/s", "copy": "GB/s", "int8": "Gop/s"}.get(ceiling, "GFLOP/s"),
         ceiling=ceiling,
         ceiling_rate=median(ceilings) / 1e9,
         share_of_ceiling=median(work / t / c for t, c in zip(times[OURS], ceilings, strict=True)),
         fits_in_cache=fits_in_cache,
         wrong_peers=list(wrong_peers),
+        apart="slow peer" if ratios and median(ratios) >= _SLOW_PATH else None,
     )

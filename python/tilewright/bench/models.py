@@ -1,5 +1,6 @@
 """The `models` cases: Hugging Face models with random weights, with and without the drop-in."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,7 +10,15 @@ from typing import Any
 import numpy as np
 
 import tilewright as tw
-from tilewright.bench.case import FLOATS, Array, Case, Contender, Workload, as_array
+from tilewright.bench.case import (
+    FLOATS,
+    Array,
+    Case,
+    Contender,
+    Workload,
+    arithmetic_ceiling,
+    as_array,
+)
 
 # The first two are SmolLM2-135M and GPT-2 with a fraction of their layers and vocabulary.
 _CONFIGS: dict[str, tuple[str, dict[str, int]]] = {
@@ -43,6 +52,7 @@ def _forward_pass(model: Any, rows: int, context: int) -> Callable[[], Any]:
     import torch
     from transformers import DynamicCache
 
+    torch.manual_seed(0)
     tokens = torch.randint(model.config.vocab_size, (1, context + rows))
     cache = DynamicCache(config=model.config) if context else None
     # The argument's name differs between releases of transformers.
@@ -76,14 +86,19 @@ def _prepare(name: str, rows: int, context: int, dtype: str) -> Workload:
         error = np.linalg.norm(logits.astype(float) - expected) / np.linalg.norm(expected)
         return bool(error < (1e-4 if dtype == "float32" else 0.05))
 
+    def in_float32() -> Contender | None:
+        if dtype == "float32":
+            return None
+        return Contender(_forward_pass(copy.deepcopy(model).float(), rows, context))
+
     width = config.hidden_size * config.num_hidden_layers
     kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     cached = 2 * width * context * kv_heads // config.num_attention_heads
     return Workload(
         ours=Contender(call, around=tw.torch.enabled),
-        peers={"PyTorch": lambda: Contender(call)},
+        peers={"PyTorch": lambda: Contender(call), "PyTorch, fp32": in_float32},
         is_right=is_right,
-        ceiling="read" if context else "FMA",
+        ceiling="read" if context else arithmetic_ceiling(dtype),
         bytes=(model.num_parameters() + cached) * model.dtype.itemsize,
         flops=2 * rows * (model.num_parameters(exclude_embeddings=True) + width * rows),
     )

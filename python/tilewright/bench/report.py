@@ -15,7 +15,17 @@ from rich.table import Table
 from tilewright.bench.case import OURS
 from tilewright.bench.measure import Result
 
-_COLUMNS = ("case", "dtype", "time", "rate", "of ceiling", "fastest peer", "speed-up", "spread")
+_COLUMNS = (
+    "case",
+    "dtype",
+    "time",
+    "rate",
+    "of ceiling",
+    "fastest peer",
+    "speed-up",
+    "spread",
+    "note",
+)
 _SHORT_DTYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
 
@@ -33,14 +43,21 @@ def _cells(result: Result) -> list[str]:
         f"{result.rate:.3g} {result.unit}",
         share + (", cached" if result.fits_in_cache else ""),
     ]
+    note = f"apart: {result.apart}" if result.apart else ""
+    if result.times_our_float32:
+        note = f"{result.times_our_float32:.2f} times our fp32 {note}".strip()
     if result.fastest_peer is None:
-        return [*cells, "none", "", ""]
+        return [*cells, "none", "", "", note]
     spread = f"{result.speedup_low:.2f}-{result.speedup_high:.2f}"
-    return [*cells, result.fastest_peer, f"{result.speedup:.2f}", spread]
+    return [*cells, result.fastest_peer, f"{result.speedup:.2f}", spread, note]
 
 
 def by_family(results: list[Result]) -> list[tuple[str, list[Result]]]:
-    return [(family, list(some)) for family, some in groupby(results, lambda r: r.family)]
+    """A family's groups come one by one. In each, the cases that stand apart come last."""
+    return [
+        (", ".join(filter(None, key)), sorted(some, key=lambda r: r.apart is not None))
+        for key, some in groupby(results, lambda r: (r.family, r.group))
+    ]
 
 
 def worst_first(results: list[Result]) -> list[Result]:
@@ -53,13 +70,18 @@ def worst_first(results: list[Result]) -> list[Result]:
 
 
 def _title(family: str, results: list[Result]) -> str:
+    """The mean holds kernels against kernels. The worst case may be any."""
     speedups = [result.speedup for result in results if result.speedup]
     if not speedups:
         return family
-    return (
-        f"{family}: {geometric_mean(speedups):.2f} times the fastest peer in the geometric mean, "
-        f"{min(speedups):.2f} at worst"
-    )
+    counted = [result.speedup for result in results if result.speedup and not result.apart]
+    apart = len(speedups) - len(counted)
+    parts = [
+        counted and f"{geometric_mean(counted):.2f} times the fastest peer in the geometric mean",
+        f"{min(speedups):.2f} at worst",
+        apart and f"{apart} of {len(speedups)} cases apart",
+    ]
+    return f"{family}: {', '.join(str(part) for part in parts if part)}"
 
 
 def table(family: str, results: list[Result]) -> Table:
@@ -114,7 +136,10 @@ def write_chart(path: Path, machine: str, results: list[Result]) -> None:
     )
     for axes, (family, some) in zip(panels[:, 0], families, strict=True):
         speedups = [result.speedup or 0 for result in some]
-        colours = ["#2a7ab0" if speedup >= 1 else "#c0392b" for speedup in speedups]
+        colours = [
+            "#c0392b" if speedup < 1 else "#b0b0b0" if result.apart else "#2a7ab0"
+            for speedup, result in zip(speedups, some, strict=True)
+        ]
         axes.bar_label(
             axes.barh(range(len(some)), speedups, color=colours), fmt=" %.2f", fontsize=7
         )

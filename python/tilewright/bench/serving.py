@@ -1,9 +1,8 @@
-"""The `paged`, `packed`, `quantised` and `backward` cases."""
+"""The `paged`, `quantised` and `backward` cases."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,17 @@ from tilewright.bench.case import (
     Array,
     Case,
     Contender,
+    Peers,
     Workload,
+    arithmetic_ceiling,
     as_array,
     empty,
     is_close,
     is_installed,
-    random,
     tensor,
 )
 from tilewright.bench.draw import Draw
+from tilewright.bench.ggml_graph import Graph
 
 _PAGE_SIZE = 16
 
@@ -61,7 +62,7 @@ def _paged(shape: Shape, dtype: str) -> Workload:
         ),
         peers={"ours, contiguous": lambda: Contender(contiguous)},
         is_right=partial(is_right, inputs),
-        ceiling="read" if shape.rows == 1 else "FMA",
+        ceiling="read" if shape.rows == 1 else arithmetic_ceiling(dtype),
         bytes=2 * inputs.q.nbytes + 2 * inputs.k.nbytes,
         flops=shape.flops,
     )
@@ -84,75 +85,15 @@ def random_paged_case(draw: Draw) -> Case:
     return Case("paged", str(shape), dtype, partial(_paged, shape, dtype))
 
 
-def _packed(lengths: Array, heads: int, d: int, causal: bool, dtype: str) -> Workload:
-    generator = np.random.default_rng(0)
-    real = np.arange(lengths.max()) < lengths[:, None]
-    padded = [random(generator, (*real.shape, heads, d), dtype) for _ in "qkv"]
-    q, k, v = (array[real] for array in padded)
-    offsets = np.array([0, *accumulate(lengths)])
-
-    def pytorch() -> Contender:
-        from torch.nn.functional import scaled_dot_product_attention as attend
-
-        a, b, c = (tensor(array).transpose(1, 2) for array in padded)
-        # Under a causal mask, padding on the right needs no mask of its own.
-        mask = None if causal else tensor(real[:, None, None])
-        return Contender(
-            partial(attend, a, b, c, attn_mask=mask, is_causal=causal),
-            lambda out: out.transpose(1, 2)[tensor(real)],
-        )
-
-    def is_packed_right(result: Array) -> bool:
-        parts = (np.split(array, offsets[1:-1]) for array in (q, k, v, result))
-        for part in zip(*parts, strict=True):
-            one_q, one_k, one_v, out = (array.swapaxes(0, 1)[None] for array in part)
-            if not is_right(Inputs(one_q, one_k, one_v, [], causal), out):
-                return False
-        return True
-
-    return Workload(
-        ours=Contender(partial(tw.attention_varlen, q, k, v, offsets, offsets, causal=causal)),
-        peers={"PyTorch": pytorch},
-        is_right=is_packed_right,
-        ceiling="FMA",
-        bytes=4 * q.nbytes,
-        flops=4 * heads * d * float((lengths**2).sum()) / (2 if causal else 1),
-    )
-
-
-def _packed_case(lengths: list[int], heads: int, d: int, causal: bool, dtype: str) -> Case:
-    name = f"{len(lengths)} sequences of {min(lengths)} to {max(lengths)}, {heads} heads, d={d}"
-    prepare = partial(_packed, np.array(lengths), heads, d, causal, dtype)
-    return Case("packed", name + (", causal" if causal else ""), dtype, prepare)
-
-
-def packed_cases() -> Iterator[Case]:
-    lengths = [5, 512, *np.random.default_rng(0).integers(5, 513, 14).tolist()]
-    for causal in (False, True):
-        for dtype in FLOATS:
-            yield _packed_case(lengths, 12, 64, causal, dtype)
-
-
-def random_packed_case(draw: Draw) -> Case:
-    longest = draw.size(16, 512)
-    lengths = [draw.randint(1, longest) for _ in range(draw.size(2, 16))]
-    heads, d = draw.size(1, 12), draw.choice((32, 64, 80, 128))
-    return _packed_case(lengths, heads, d, draw.chance(0.5), draw.dtype())
-
-
 def _quantised(shape: Shape, blocks: str) -> Workload:
     given = random_inputs(shape, "float32")
     k, v = tw.cast(given.k, blocks), tw.cast(given.v, blocks)
     inputs = Inputs(given.q, tw.cast(k, "float32"), tw.cast(v, "float32"), [], False)
 
     def in_ggml() -> Contender:
-        from tilewright.bench.ggml_graph import Graph, ggml
-
-        graph = Graph()
-        operands = graph.wrap(inputs.q), graph.wrap_blocks(k), graph.wrap_blocks(v)
-        node = ggml.ggml_flash_attn_ext(graph.context, *operands, None, shape.d**-0.5, 0, 0)
-        compute = graph.plan(node, empty(inputs.q.swapaxes(1, 2).shape, "float32"))
-        return Contender(compute, lambda result: result.swapaxes(1, 2))
+        graph, out = Graph(), empty(inputs.q.swapaxes(1, 2).shape, "float32")
+        graph.compute_into(graph.attention(inputs.q, graph.wrap(k), graph.wrap(v)), out)
+        return Contender(graph.plan(out), lambda result: result.swapaxes(1, 2))
 
     return Workload(
         ours=Contender(partial(tw.attention, inputs.q, k, v)),
@@ -189,18 +130,21 @@ def _backward(shape: Shape, dtype: str) -> Workload:
     def flatten(gradients: Any) -> Any:
         return torch.cat([gradient.float().flatten() for gradient in gradients])
 
-    def both_passes(attend: Any, operands: list[Any] = leaves) -> Contender:
-        def call() -> Any:
-            return torch.autograd.grad(attend(*operands), operands, grad_out.to(operands[0]))
+    def both_passes(attend: Any) -> Contender:
+        return Contender(lambda: torch.autograd.grad(attend(*leaves), leaves, grad_out), flatten)
 
-        return Contender(call, flatten)
+    def through_float32(q: Any, k: Any, v: Any) -> Any:
+        return stock(q.float(), k.float(), v.float()).to(q.dtype)
 
-    wide = both_passes(stock, [leaf.detach().float().requires_grad_() for leaf in leaves])
+    wide = both_passes(through_float32)
+    peers: Peers = {"PyTorch": partial(both_passes, stock)}
+    if dtype != "float32":
+        peers["PyTorch, fp32"] = lambda: wide
     return Workload(
         ours=both_passes(partial(tw.attention, causal=shape.causal)),
-        peers={"PyTorch": partial(both_passes, stock)},
+        peers=peers,
         is_right=is_close(as_array(flatten(wide.call())), 1e-3 if dtype == "float32" else 0.1),
-        ceiling="FMA",
+        ceiling=arithmetic_ceiling(dtype),
         bytes=4 * (inputs.q.nbytes + inputs.k.nbytes),
         flops=3.5 * shape.flops,
     )
