@@ -79,7 +79,7 @@ def take_turn(call: Callable[[], object], seconds: float = _TURN_SECONDS) -> flo
     wait_for_pools_to_sleep()
     start = time.perf_counter()
     call()
-    if (first := time.perf_counter() - start) > 10 * seconds:
+    if (first := time.perf_counter() - start) > _TURN_SECONDS:
         return first
     times: list[float] = []
     deadline = time.perf_counter() + seconds

@@ -40,7 +40,8 @@ def copies_beyond_the_cache(rows: int, weight_bytes: int) -> int:
     With few rows, a model waits for its weights to come from memory, and so must the case.
     A weight that is too small for that is no layer's, and stays in the cache.
     """
-    copies = -(-min(4 * cache_bytes(), 1 << 29) // weight_bytes)
+    caches = 4 if rows <= MOST_MEMORY_BOUND_ROWS else 2
+    copies = -(-min(caches * cache_bytes(), 1 << 29) // weight_bytes)
     return copies if rows <= _MOST_ROWS_FROM_MEMORY and copies <= _MOST_COPIES else 1
 
 
