@@ -81,6 +81,19 @@ void check_special_rows(Harness& harness, DType dtype, int64_t rows) {
     }));
     masked.check("a mask hides a bad value from some rows");
 
+    for (const DType bias_dtype : {dtype, DType::f32}) {
+      AttentionCase banded = make();
+      poison_key(banded.k, 3, NAN);
+      poison_key(banded.k, 140, NAN);
+      poison_key(banded.v, 127, poison);
+      banded.options.biases[0] = banded.keep(per_score(bias_dtype, [](const Dims& at) {
+        return at[1] == 3 || at[1] > 30 + at[0] ? -kInfinity : 0;
+      }));
+      banded.options.biases[1] = banded.keep(
+          per_score(DType::f32, [&](const Dims& at) { return at[1] == 3 ? poison : 0; }));
+      banded.check("a bias hides bad values, alone and in whole blocks");
+    }
+
     AttentionCase causal = make();
     poison_key(causal.v, shape.keys - 1, poison);
     causal.options.causal = Causal::bottom_right;

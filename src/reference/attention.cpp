@@ -51,6 +51,9 @@ std::vector<double> read_matrix(const TensorView& view, const Dims& at, int64_t 
 
 bool is_visible(const AttentionOptions& options, const Dims& at, int64_t ahead) {
   if (options.mask && get(*options.mask, at) == 0) return false;
+  for (const auto& bias : options.biases) {
+    if (bias && get(*bias, at) == -kInfinity) return false;
+  }
   if (options.causal != Causal::none && ahead > 0) return false;
   if (options.window.left && -ahead > *options.window.left) return false;
   return !options.window.right || ahead <= *options.window.right;

@@ -63,16 +63,17 @@ class Decode {
     const int64_t blocks = ceil_div(block_.keys.size(), kKeyBlock);
     if (blocks > 0) locate(k, block_.keys);
     for (int64_t index = 0; index < blocks; ++index) {
-      const Range keys = piece(block_.keys, kKeyBlock, index);
-      const ScoreRules rules(sequence_, {queries_, size_t(count_)}, keys);
+      const Range whole = piece(block_.keys, kKeyBlock, index);
+      ScoreRules rules(sequence_, {queries_, size_t(count_)}, whole);
       const bool is_needed = !rules.all_hidden();
+      const Range keys = rules.drop_hidden_tail();
       if (is_needed) {
         locate(v, keys);
         compute_scores(k, keys.size(), v);
         rules.apply_with_keys_in_lanes(buffers_.scores.data);
         for (int64_t query = 0; query < count_; ++query) compute_weights(query, keys.size());
       }
-      if (index + 1 < blocks) locate(k, {keys.end, block_.keys.end});
+      if (index + 1 < blocks) locate(k, {whole.end, block_.keys.end});
       if (is_needed) add_weighted_values(v, keys.size(), k);
     }
   }

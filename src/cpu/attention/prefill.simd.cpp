@@ -126,8 +126,9 @@ class Prefill {
       if (seen.empty()) continue;
       const int64_t skipped = round_down(seen.begin - keys.begin, kMaxTileHeight);
       seen.begin = keys.begin + skipped;
-      const ScoreRules rules(sequence_, queries, seen);
+      ScoreRules rules(sequence_, queries, seen);
       if (rules.all_hidden()) continue;
+      seen = rules.drop_hidden_tail();
       if (!std::exchange(loaded, true)) load_keys_and_values(keys);
       visit_tile_width(std::ssize(queries),
                        [&]<int Vectors>() { attend_tile<Vectors>(tile, rules, seen, skipped); });

@@ -3,23 +3,23 @@
 
 #include <span>
 
-#include "cpu/attention/sequence.hpp"
+#include "cpu/attention/coverage.hpp"
 #include "cpu/tile/multiply.hpp"
 
 TW_TARGET_BEGIN
-
-// Kernels take this many keys at a time. A tile of scores is then 24 KiB with 64-byte vectors.
-inline constexpr int64_t kKeyBlock = 128;
-
-enum class Visible : std::uint8_t { none, some, all };
 
 // The scores of some queries against at most kKeyBlock keys.
 class ScoreRules {
  public:
   ScoreRules(const Sequence& sequence, std::span<const Query> queries, Range keys);
 
-  // Whether the mask hides all of these keys from all of these queries.
-  bool all_hidden() const { return mask_ == Visible::none; }
+  // Whether the mask or a bias hides all of these keys from all of these queries.
+  bool all_hidden() const {
+    return mask_ == Visible::none || biases_[0] == Visible::none || biases_[1] == Visible::none;
+  }
+
+  // Leaves out the last keys where no query sees them, and returns those that remain.
+  Range drop_hidden_tail();
 
   // Changes scores laid out as [query][kKeyBlock]. Lanes past the last key become minus infinity.
   void apply_with_keys_in_lanes(float* scores) const;
@@ -29,7 +29,6 @@ class ScoreRules {
   bool apply_with_queries_in_lanes(float* scores) const;
 
  private:
-  Visible scan_mask() const;
   Rows rows_of(const Operand& operand, std::span<const Query> queries, int64_t* offsets) const;
   Range keys_seen(Query query) const;
 
@@ -40,6 +39,7 @@ class ScoreRules {
   std::span<const Query> queries_;
   Range keys_;
   Visible mask_;
+  std::array<Visible, 2> biases_;
 };
 
 TW_TARGET_END

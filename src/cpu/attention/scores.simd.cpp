@@ -8,6 +8,12 @@ namespace {
 TW_INLINE F32 soft_cap(F32 score, float cap) { return tanh(score * (1 / cap)) * cap; }
 TW_INLINE F32 hide_unless(I32 visible, F32 score) { return visible ? score : splat(-kInfinity); }
 
+// Minus infinity on either side hides the key, even beside NaN. So it makes no difference whether
+// a block was skipped or computed.
+TW_INLINE F32 add_bias(F32 score, F32 bias) {
+  return hide_unless((bias != -kInfinity) & (score != -kInfinity), score + bias);
+}
+
 // Calls change(key, scores) on one vector of queries for each of `count` keys.
 template <class Change>
 TW_INLINE void change_keys(float* scores, int64_t count, Change change) {
@@ -44,24 +50,21 @@ void combine_squares(const Rows rows, float* scores, Combine combine) {
 }  // namespace
 
 ScoreRules::ScoreRules(const Sequence& sequence, std::span<const Query> queries, Range keys)
-    : sequence_(sequence), queries_(queries), keys_(keys), mask_(scan_mask()) {}
+    : sequence_(sequence),
+      queries_(queries),
+      keys_(keys),
+      mask_(scan_keys(sequence.mask, queries, keys)),
+      biases_{scan_keys(sequence.biases[0], queries, keys),
+              scan_keys(sequence.biases[1], queries, keys)} {}
 
-Visible ScoreRules::scan_mask() const {
-  const Operand& mask = sequence_.mask;
-  if (!mask) return Visible::all;
-  if (mask.column_stride != 1) return Visible::some;
-  bool any_visible = false;
-  bool any_hidden = false;
-  const std::byte* previous = nullptr;
-  for (const Query query : queries_) {
-    const std::byte* row = mask.row(query) + keys_.begin;
-    if (row == std::exchange(previous, row)) continue;
-    any_hidden |= std::memchr(row, 0, keys_.size()) != nullptr;
-    static constexpr std::byte kAllHidden[kKeyBlock]{};
-    any_visible |= std::memcmp(row, kAllHidden, keys_.size()) != 0;
-    if (any_visible && any_hidden) return Visible::some;
-  }
-  return any_visible ? Visible::all : Visible::none;
+Range ScoreRules::drop_hidden_tail() {
+  const auto trim = [&](Visible visible, const Operand& operand) {
+    if (visible == Visible::some) keys_.end = end_of_visible_keys(operand, queries_, keys_);
+  };
+  trim(mask_, sequence_.mask);
+  trim(biases_[0], sequence_.biases[0]);
+  trim(biases_[1], sequence_.biases[1]);
+  return keys_;
 }
 
 Rows ScoreRules::rows_of(const Operand& operand, std::span<const Query> queries,
@@ -90,10 +93,10 @@ void ScoreRules::apply_with_keys_in_lanes(float* scores) const {
     float row[kKeyBlock];
     int64_t offset = 0;
     if (cap != 0) change_row(scores, count, [&](int64_t, F32 s) { return soft_cap(s, cap); });
-    for (const Operand& bias : sequence_.biases) {
-      if (!bias) continue;
-      load_rows(rows_of(bias, {&query, 1}, &offset), row, 0);
-      change_row(scores, count, [&](int64_t key, F32 s) { return s + load(row + key); });
+    for (const int i : {0, 1}) {
+      if (biases_[i] == Visible::all) continue;
+      load_rows(rows_of(sequence_.biases[i], {&query, 1}, &offset), row, 0);
+      change_row(scores, count, [&](int64_t key, F32 s) { return add_bias(s, load(row + key)); });
     }
     if (sequence_.alibi_slopes) {
       const float slope = sequence_.alibi_slopes.number(query);
@@ -170,9 +173,10 @@ bool ScoreRules::apply_with_queries_in_lanes(float* scores) const {
     });
     changed = true;
   }
-  for (const Operand& bias : sequence_.biases) {
-    if (!bias) continue;
-    combine_transposed(bias, scores, [](F32 s, F32 value) { return s + value; });
+  for (const int i : {0, 1}) {
+    if (biases_[i] == Visible::all) continue;
+    combine_transposed(sequence_.biases[i], scores,
+                       [](F32 s, F32 bias) { return add_bias(s, bias); });
     changed = true;
   }
   if (sequence_.alibi_slopes) {

@@ -10,7 +10,7 @@ TW_DEVICE float exp_nonpositive(float x) { return fast_exp2(x * 1.44269504F); }
 // As an addend, this NaN hides a key whatever its score is.
 inline constexpr uint32_t kHiddenBits = 0xffffffffU;
 
-// The biases and ALiBi of one score, or kHiddenBits if the mask hides it.
+// The biases and ALiBi of one score, or kHiddenBits if the mask or a bias hides it.
 TW_DEVICE float addend_of(const AttentionJob& job, const Block& block, Query query, int key) {
   if (job.mask.data != 0 &&
       at<std::uint8_t>(row_of(job.mask, block.mask, query) + key * job.mask.column_stride) == 0) {
@@ -20,8 +20,11 @@ TW_DEVICE float addend_of(const AttentionJob& job, const Block& block, Query que
   TW_ROLLED
   for (int i = 0; i < 2; ++i) {
     const Operand& bias = job.biases[i];
-    if (bias.data != 0)
-      sum += load_float(row_of(bias, block.biases[i], query), bias.column_stride, key, bias.dtype);
+    if (bias.data == 0) continue;
+    const float value =
+        load_float(row_of(bias, block.biases[i], query), bias.column_stride, key, bias.dtype);
+    if (value == -kInfinity) return from_bits<float>(kHiddenBits);
+    sum += value;
   }
   if (const Operand& slopes = job.alibi_slopes; slopes.data != 0) {
     const auto distance = static_cast<float>(block.first_position + query.row - key);

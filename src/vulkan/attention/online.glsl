@@ -72,7 +72,9 @@ float score_of(int query, int key, float product) {
     Operand operand = i < 2 ? job.biases[i] : job.alibi_slopes;
     if (operand.data == 0) continue;
     float factor = i < 2 ? 1.0 : -abs(float(block.first_position + row_of(query) - key));
-    score += factor * load_option(operand, padded_row(operand, query), i < 2 ? key : 0);
+    float value = load_option(operand, padded_row(operand, query), i < 2 ? key : 0);
+    if (i < 2 && value == -INFINITY) return -INFINITY;
+    score += factor * value;
   }
   return score;
 }
