@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -126,6 +127,30 @@ def test_many_rows(dtype):
     assert torch.equal(
         tw.index_select(long_rows, 0, index[:2000] % 1000), long_rows[index[:2000] % 1000]
     )
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax"])
+@pytest.mark.parametrize(
+    ("shape", "steps", "by_rows"),
+    [
+        ((5000, 64), 300, True),
+        ((3, 5000, 3), 40, True),
+        ((3, 5000, 40), 60, False),
+        ((300, 5000), 100, True),
+    ],
+)
+def test_few_updates_into_a_large_half_precision_table(reduce, shape, steps, by_rows):
+    generator = torch.Generator().manual_seed(0)
+    sizes = (*shape[:-2], steps, shape[-1])
+    x = torch.randn(shape, generator=generator).bfloat16()
+    src = torch.randint(-99, 99, sizes, generator=generator, dtype=torch.bfloat16)
+    own = (*sizes[:-1], 1) if by_rows else sizes
+    index = torch.randint(shape[-2], own, generator=generator)
+    index[..., ::4, :] = index[..., :1, :]
+    index = index.expand(sizes)
+    expected = x.float().scatter_reduce(-2, index, src.float(), reduce).bfloat16()
+    for table, values in itertools.product(*((t, t.mT.contiguous().mT) for t in (x, src))):
+        assert torch.equal(tw.scatter(table, -2, index, values, reduce), expected)
 
 
 def test_offsets_past_four_billion_elements(tmp_path):

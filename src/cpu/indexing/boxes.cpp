@@ -16,10 +16,10 @@ std::array<TensorView, 3> lanes_of(const IndexedAccess& access) {
 }
 
 // A box's lanes reach about half an L2 cache of the table, but take whole cache lines of it.
-int64_t lanes_per_box(const IndexedAccess& access, int64_t entry_size, int workers) {
+int64_t lanes_per_box(const IndexedAccess& access, bool is_widened, int workers) {
   constexpr int64_t kCacheShare = 384 << 10;
   constexpr int64_t kLongestRow = 16384;
-  const bool is_widened = entry_size > size_of(access.table.dtype);
+  const int64_t entry_size = size_of(is_widened ? DType::f32 : access.table.dtype);
   if (is_row_index(access) && !is_widened) return kLongestRow;
   const int64_t lanes = element_count(access.index.sizes) / access.index.sizes[access.dim];
   const bool lanes_share_lines = std::abs(access.table.strides[access.dim]) != 1;
@@ -59,11 +59,11 @@ std::array<Loop, 3> Box::loops() const {
   return loops;
 }
 
-Boxes::Boxes(const IndexedAccess& access, int64_t entry_size, int workers)
+Boxes::Boxes(const IndexedAccess& access, bool is_widened, int workers)
     : access_(access),
       lanes_(lanes_of(access)),
       pointers_{&lanes_[0], &lanes_[1], &lanes_[2]},
-      tiling_(lanes_[0].sizes, pointers_, lanes_per_box(access, entry_size, workers), 0) {}
+      tiling_(lanes_[0].sizes, pointers_, lanes_per_box(access, is_widened, workers), 0) {}
 
 Box Boxes::operator[](int64_t number) const {
   const auto along_dim = [&](const TensorView& view) {

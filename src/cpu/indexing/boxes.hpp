@@ -47,8 +47,8 @@ struct Box {
 
 class Boxes {
  public:
-  // `entry_size` is the bytes that one lane's entry takes in whatever must stay in the cache.
-  Boxes(const IndexedAccess& access, int64_t entry_size, int workers);
+  // A widened table passes through the cache as float32.
+  Boxes(const IndexedAccess& access, bool is_widened, int workers);
   Boxes(const Boxes&) = delete;
   Boxes& operator=(const Boxes&) = delete;
 

@@ -6,45 +6,32 @@ namespace {
 
 // All kinds of box stop and return false at an index that is out of range.
 
-template <class Index>
-bool gather_cached_rows(const Box& box, std::uint64_t bound, Stores stores) {
+template <class Index, bool Prefetches>
+bool gather_rows(const Box& box, std::uint64_t bound, Stores stores) {
   const int64_t bytes = box.columns.count * box.columns.values;
   const int64_t entry_stride = box.entry_stride;
   const Loop steps = box.steps;
-  for (int64_t row = 0; row < box.rows.count; ++row) {
-    Place place = box.start.moved(box.rows, row);
-    for (int64_t step = 0; step < steps.count; ++step) {
-      const int64_t entry = read_as<Index>(place.index + step * steps.index);
-      if (static_cast<std::uint64_t>(entry) >= bound) return false;
-      copy_bytes(place.table + entry * entry_stride, place.values + step * steps.values, bytes,
-                 stores);
-    }
-  }
-  return true;
-}
-
-template <class Index>
-bool gather_rows(const Box& box, std::uint64_t bound, Stores stores) {
-  const int64_t bytes = box.columns.count * box.columns.values;
   // The next rows are fetched meanwhile, up to the distance that copy_bytes covers itself.
-  const int64_t lead = std::min(bytes, kPrefetchDistance);
+  const int64_t lead = Prefetches ? std::min(bytes, kPrefetchDistance) : bytes;
   const int64_t steps_ahead = ceil_div(kPrefetchDistance, std::max(lead, 4 * kCacheLine));
   for (int64_t row = 0; row < box.rows.count; ++row) {
     const Place start = box.start.moved(box.rows, row);
-    const auto entry_at = [&](int64_t step) -> std::uint64_t {
-      return read_as<Index>(start.index + step * box.steps.index);
+    const auto entry_at = [&](int64_t step) -> int64_t {
+      return read_as<Index>(start.index + step * steps.index);
     };
-    for (int64_t step = 0; step < box.steps.count; ++step) {
-      const std::uint64_t entry = entry_at(step);
-      if (entry >= bound) return false;
-      const bool has_next =
-          step + steps_ahead < box.steps.count && entry_at(step + steps_ahead) < bound;
-      const std::byte* source = start.table + static_cast<int64_t>(entry) * box.entry_stride;
-      const std::byte* next =
-          has_next
-              ? start.table + static_cast<int64_t>(entry_at(step + steps_ahead)) * box.entry_stride
-              : source;
-      std::byte* target = start.values + step * box.steps.values;
+    const auto is_valid = [&](int64_t step) {
+      return static_cast<std::uint64_t>(entry_at(step)) < bound;
+    };
+    for (int64_t step = 0; step < steps.count; ++step) {
+      if (!is_valid(step)) return false;
+      const std::byte* source = start.table + entry_at(step) * entry_stride;
+      const std::byte* next = nullptr;
+      if constexpr (Prefetches) {
+        const int64_t later = step + steps_ahead;
+        const bool has_next = later < steps.count && is_valid(later);
+        next = has_next ? start.table + entry_at(later) * entry_stride : source;
+      }
+      std::byte* target = start.values + step * steps.values;
       if (bytes > lead) copy_bytes(source, target, bytes - lead, stores);
       copy_bytes(source + bytes - lead, target + bytes - lead, lead, stores, next);
     }
@@ -111,7 +98,7 @@ void run_gather(const GatherProblem& problem, Context& context) {
   const bool is_cached =
       stores == Stores::cached && !exceeds_cache(4 * element_count(access.table.sizes) * size);
   const int workers = workers_for(context, access);
-  const Boxes boxes(access, size, workers);
+  const Boxes boxes(access, /*is_widened=*/false, workers);
   const Range steps{0, access.index.sizes[access.dim]};
   const int64_t steps_per_task =
       ceil_div(steps.size(), workers == 1 ? 1 : ceil_div(int64_t{2} * workers, boxes.count()));
@@ -124,10 +111,11 @@ void run_gather(const GatherProblem& problem, Context& context) {
     box.steps.count = some.size();
     const auto gather_box = visit_index(access.index.dtype, [&]<class Index>() {
       if (box.moves_rows(size, size))
-        return is_cached ? &gather_cached_rows<Index> : &gather_rows<Index>;
+        return is_cached ? &gather_rows<Index, false> : &gather_rows<Index, true>;
       return visit_size(size, []<class T>() { return &gather_elements<T, Index>; });
     });
-    if (!gather_box(box, problem.check.bound, stores)) in_range = false;
+    const Stores row_stores = stores_for_rows(stores, box.columns.count * size, 16);
+    if (!gather_box(box, problem.check.bound, row_stores)) in_range = false;
     if (stores == Stores::streaming) finish_streaming();
   });
   if (!in_range) check_indices(problem.check, context);

@@ -19,11 +19,15 @@ struct Update {
   DType table;    // That of the values, or float32 if they are 16-bit floats and are reduced.
   Reduce reduce;  // Any but mean.
   Range entries;  // Updates of other entries are skipped.
-  double share;   // Of all entries.
+  bool may_skip;  // Whether there can be such updates.
 };
 
 // Applies a box's updates, each lane's in step order. The box's table starts at entries.begin.
 void update_box(const Box& box, const Update& update);
+
+// Applies one dense row of updates.
+using RowUpdate = void (*)(std::byte* row, const std::byte* values, int64_t count);
+RowUpdate row_update_for(const Update& update);
 
 // Calls visit(place) at the start of each run of the inner loop, given as in Box::loops().
 template <class Visitor>

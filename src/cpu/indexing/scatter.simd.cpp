@@ -3,6 +3,7 @@
 
 #include "core/convert.hpp"
 #include "cpu/indexing/kernels.hpp"
+#include "cpu/indexing/touched_runs.hpp"
 #include "cpu/staged_output.hpp"
 
 TW_TARGET_BEGIN
@@ -10,35 +11,39 @@ namespace {
 
 struct Method {
   DType dtype;
-  DType wide;  // Reductions of 16-bit floats accumulate in float32.
-  bool is_mean;
+  Reduce reduce;
   // Set if the boxes cover the table and bring in its initial values, from this many bytes away.
-  std::optional<int64_t> initial_offset;
+  std::optional<int64_t> initial_offset{};
 
-  bool accumulates() const { return is_mean || wide != dtype || initial_offset; }
+  // Reductions of 16-bit floats accumulate in float32.
+  bool is_widened() const { return is_half(dtype) && reduce != Reduce::none; }
+  bool accumulates() const { return reduce == Reduce::mean || is_widened() || initial_offset; }
 };
 
 // Updates one box in scratch memory, where its part of the table is compact.
 class Accumulator {
  public:
+  using Run = TouchedRuns::Run;
   static constexpr int64_t kLargestPatch = 2048;
+  static constexpr int64_t kRunsAhead = 16;
 
-  Accumulator(const Method& method, int64_t slots, std::byte* scratch)
+  Accumulator(const Method& method, int64_t slots, bool is_sparse, std::byte* scratch)
       : dtype_(method.dtype),
-        wide_(method.wide),
-        is_mean_(method.is_mean),
+        wide_(method.is_widened() ? DType::f32 : method.dtype),
+        is_mean_(method.reduce == Reduce::mean),
         initial_offset_(method.initial_offset) {
     Carver carver(scratch);
     sums_ = carver.take<std::byte>(slots * size_of(wide_));
     counts_ = carver.take<int64_t>(is_mean_ ? slots : 0);
+    batch_ = carver.take<std::byte>(is_sparse ? slots * size_of(dtype_) : 0);
     spare_ = carver.take<std::byte>(spare_bytes({1, kLargestPatch}));
     bytes = carver.used();
   }
 
-  void reduce(const Box& box, Update update) {
-    for_each_touched(box, update, [&](const Patch& patch) { load(patch); });
-    update.table = wide_;
-    update.reduce = is_mean_ ? Reduce::sum : update.reduce;
+  // Gives every element of the box's part of the table a slot.
+  void reduce_all(const Box& box, Update update) {
+    for_each_patch(box, update, [&](const Patch& patch) { load(patch); });
+    update = in_sums(update);
     update_box(aim_at(sums_, size_of(wide_), box, update), update);
     if (is_mean_) {
       int64_t one = 1;
@@ -49,7 +54,48 @@ class Accumulator {
       counting.values = counting.table = DType::i64;
       update_box(ones, counting);
     }
-    for_each_touched(box, update, [&](const Patch& patch) { store(patch); });
+    for_each_patch(box, update, [&](const Patch& patch) { store(patch); });
+  }
+
+  // Takes only the runs that are updated, a batch at a time.
+  void reduce_touched(const Box& box, const Update& update, std::span<const Run> runs) {
+    const int64_t width = TouchedRuns::width_of(box);
+    const int64_t size = size_of(dtype_);
+    const int64_t batch_size = std::max<int64_t>(kLargestPatch / width, 1);
+    const RowUpdate update_row = row_update_for(in_sums(update));
+    const auto move_run = [&](std::byte* from, int64_t from_stride, std::byte* to,
+                              int64_t to_stride) {
+      move_tile({from, 0, from_stride}, {to, 0, to_stride}, {1, width}, size, Stores::cached);
+    };
+    const int64_t table_stride = width > 1 ? box.columns.table : size;
+    const int64_t value_stride = width > 1 ? box.columns.values : size;
+    const int64_t lead = std::min<int64_t>(width * size, 512);
+    for (int64_t first = 0; first < std::ssize(runs); first += batch_size) {
+      const Extent extent{std::min(batch_size, std::ssize(runs) - first), width};
+      const Plane batch = dense_plane(batch_, extent, size);
+      for (int64_t i = 0; i < extent.rows; ++i) {
+        if (const int64_t later = first + i + kRunsAhead; later < std::ssize(runs)) {
+          prefetch_bytes(runs[later].start, 0, lead);
+          prefetch_bytes(runs[later].first->values, 0, lead);
+        }
+        move_run(runs[first + i].start, table_stride, batch_ + i * batch.row_stride, size);
+      }
+      cut(batch, 0, extent, [&](const Patch& patch) { load(patch); });
+      for (int64_t i = 0; i < extent.rows; ++i) {
+        int64_t count = 1;
+        for (const auto* touch = runs[first + i].first; touch != nullptr;
+             touch = touch->next, ++count) {
+          if (value_stride != size) move_run(touch->values, value_stride, batch_, size);
+          update_row(sums_ + i * width * size_of(wide_),
+                     value_stride == size ? touch->values : batch_, width);
+        }
+        if (is_mean_) std::fill_n(counts_ + i * width, width, count);
+      }
+      cut(batch, 0, extent, [&](const Patch& patch) { store(patch); });
+      for (int64_t i = 0; i < extent.rows; ++i) {
+        move_run(batch_ + i * batch.row_stride, size, runs[first + i].start, table_stride);
+      }
+    }
   }
 
   int64_t bytes;
@@ -82,6 +128,12 @@ class Accumulator {
     box.columns.table = layout.column * size;
     box.entry_stride = layout.entry * size;
     return box;
+  }
+
+  Update in_sums(Update update) const {
+    update.table = wide_;
+    update.reduce = is_mean_ ? Reduce::sum : update.reduce;
+    return update;
   }
 
   // Cuts a plane of the table with consecutive slots into patches.
@@ -118,35 +170,6 @@ class Accumulator {
     }
   }
 
-  // Covers all that the updates touch: everything if they are many, and else just that, perhaps
-  // more than once.
-  template <class Visitor>
-  void for_each_touched(const Box& box, const Update& update, Visitor visit) const {
-    constexpr int64_t kElementsWorthOnePatch = 64;
-    const Layout layout = layout_of(box, update);
-    const int64_t entries = update.entries.size();
-    const bool shares_index = layout.entry == box.columns.count && box.columns.index == 0;
-    const int64_t width = shares_index ? box.columns.count : 1;
-    const double own_steps = update.share * static_cast<double>(box.steps.count);
-    if (initial_offset_ || own_steps * static_cast<double>(width + kElementsWorthOnePatch) >=
-                               static_cast<double>(entries * width)) {
-      return for_each_patch(box, update, visit);
-    }
-    for (int64_t row = 0; row < box.rows.count; ++row) {
-      for (int64_t step = 0; step < box.steps.count; ++step) {
-        for (int64_t column = 0; column < box.columns.count; column += width) {
-          const Place place =
-              box.start.moved(box.rows, row).moved(box.steps, step).moved(box.columns, column);
-          const int64_t entry =
-              read_number<int64_t>(place.index, update.index) - update.entries.begin;
-          if (entry < 0 || entry >= entries) continue;
-          cut({place.table + entry * box.entry_stride, 0, box.columns.table},
-              row * layout.row + column * layout.column + entry * layout.entry, {1, width}, visit);
-        }
-      }
-    }
-  }
-
   Plane sums_of(const Patch& patch) const {
     return dense_plane(sums_ + patch.slot * size_of(wide_), patch.extent, size_of(wide_));
   }
@@ -176,11 +199,11 @@ class Accumulator {
     transfer_tile(sums_of(patch), wide_, patch.table, dtype_, patch.extent, Stores::cached, spare_);
   }
 
-  // Integers round down. The count becomes 1, so that a second visit changes nothing.
+  // Integers round down.
   template <class T>
   void divide(T* sums, const Patch& patch) const {
     for (int64_t at = 0; at < patch.extent.count(); ++at) {
-      const int64_t count = std::exchange(counts_[patch.slot + at], 1);
+      const int64_t count = counts_[patch.slot + at];
       if constexpr (std::is_floating_point_v<T>) {
         sums[at] /= static_cast<T>(count);
       } else if constexpr (std::is_integral_v<T>) {
@@ -195,6 +218,7 @@ class Accumulator {
   std::optional<int64_t> initial_offset_;
   std::byte* sums_;
   int64_t* counts_;
+  std::byte* batch_;  // Touched runs side by side, or one update's values.
   std::byte* spare_;
 };
 
@@ -204,13 +228,13 @@ bool is_small_table(const TensorView& table) {
 }
 
 // Many scattered updates are best made while each part of the table passes through the cache.
-bool boxes_can_initialise(const ScatterProblem& problem) {
+bool boxes_can_initialise(const ScatterProblem& problem, const Method& method) {
   const auto& [table, index, values, dim] = problem.access;
-  const bool widens = is_half(table.dtype) && problem.reduce != Reduce::none;
   const bool lanes_are_compact =
       table.strides[dim] == 1 &&
       !exceeds_cache(2 * element_count(table.sizes) * size_of(table.dtype));
-  if (!widens && (is_small_table(table) || lanes_are_compact || is_row_index(problem.access)))
+  if (!method.is_widened() &&
+      (is_small_table(table) || lanes_are_compact || is_row_index(problem.access)))
     return false;
   Dims covered = index.sizes;
   covered[dim] = table.sizes[dim];
@@ -219,39 +243,44 @@ bool boxes_can_initialise(const ScatterProblem& problem) {
          (same_elements(problem.initial, table) || !may_overlap(problem.initial, table));
 }
 
-void apply_updates(const IndexedAccess& access, Reduce reduce,
-                   std::optional<int64_t> initial_offset, Context& context) {
-  const DType dtype = access.table.dtype;
-  const Method method{dtype, is_half(dtype) && reduce != Reduce::none ? DType::f32 : dtype,
-                      reduce == Reduce::mean, initial_offset};
-  const bool accumulates = method.accumulates();
+void apply_updates(const IndexedAccess& access, const Method& method, Context& context) {
   const int workers = workers_for(context, access);
-  const Boxes boxes(access, size_of(method.wide), workers);
+  const Boxes boxes(access, method.is_widened(), workers);
+  const Range entries{0, access.table.sizes[access.dim]};
+  const bool accumulates = method.accumulates();
+  const Box largest = boxes[0];
+  const bool is_sparse =
+      accumulates && !method.initial_offset && TouchedRuns::are_few(largest, entries.size());
 
   // Each part of the entries reads all indices, so there are no more parts than threads or the
   // limit on scratch memory ask for.
   constexpr int64_t kMostSlots = int64_t{2} << 20;
-  const Range entries{0, access.table.sizes[access.dim]};
   const int64_t lanes = boxes.largest().count();
   const bool is_worth_parting = !is_small_table(access.table) || boxes.largest().columns >= 64;
   int64_t part_size =
       ceil_div(entries.size(), is_worth_parting ? ceil_div(workers, boxes.count()) : 1);
-  if (accumulates) part_size = std::min(part_size, std::max<int64_t>(kMostSlots / lanes, 1));
+  if (accumulates && !is_sparse)
+    part_size = std::min(part_size, std::max<int64_t>(kMostSlots / lanes, 1));
   const int64_t parts = ceil_div(entries.size(), part_size);
-  const int64_t bytes = accumulates ? Accumulator(method, part_size * lanes, nullptr).bytes : 0;
+  const int64_t slots = is_sparse
+                            ? std::max(TouchedRuns::width_of(largest), Accumulator::kLargestPatch)
+                            : part_size * lanes;
+  const int64_t slot_bytes = accumulates ? Accumulator(method, slots, is_sparse, nullptr).bytes : 0;
+  const int64_t bytes = slot_bytes + (is_sparse ? TouchedRuns(largest, nullptr).bytes : 0);
   const Scratch scratch(context, workers * bytes);
 
   run_tasks_by_region(context, workers, boxes.count() * parts, [&](int64_t task, int worker) {
-    const Update update{access.index.dtype,
-                        dtype,
-                        dtype,
-                        reduce,
-                        piece(entries, part_size, task % parts),
-                        1.0 / static_cast<double>(parts)};
+    const Range own = piece(entries, part_size, task % parts);
+    const Update update{access.index.dtype, method.dtype, method.dtype,
+                        method.reduce,      own,          parts > 1};
     Box box = boxes[task / parts];
-    box.start.table += update.entries.begin * box.entry_stride;
+    box.start.table += own.begin * box.entry_stride;
     if (!accumulates) return update_box(box, update);
-    Accumulator(method, part_size * lanes, scratch.data() + worker * bytes).reduce(box, update);
+    std::byte* memory = scratch.data() + worker * bytes;
+    Accumulator accumulator(method, slots, is_sparse, memory);
+    if (!is_sparse) return accumulator.reduce_all(box, update);
+    TouchedRuns touched(box, memory + slot_bytes);
+    accumulator.reduce_touched(box, update, touched.find(update.index, own));
   });
 }
 
@@ -269,12 +298,13 @@ void run_scatter(const ScatterProblem& problem, Context& context) {
   }
   check_indices(problem.check, context);
   const bool has_updates = element_count(access.index.sizes) > 0;
-  if (has_updates && boxes_can_initialise(problem)) {
-    return apply_updates(access, problem.reduce, data_of(problem.initial) - data_of(access.table),
-                         context);
+  Method method{access.table.dtype, problem.reduce};
+  if (has_updates && boxes_can_initialise(problem, method)) {
+    method.initial_offset = data_of(problem.initial) - data_of(access.table);
+  } else {
+    copy(problem.initial, access.table, context);
   }
-  copy(problem.initial, access.table, context);
-  if (has_updates) apply_updates(access, problem.reduce, std::nullopt, context);
+  if (has_updates) apply_updates(access, method, context);
 }
 
 TW_TARGET_END

@@ -27,16 +27,13 @@ TW_INLINE T join(T old, T value) {
 
 template <class T, class Value>
 TW_INLINE T read_update(const void* address) {
-  if constexpr (std::is_same_v<Value, BFloat16>) {
-    return bit_cast<float>(std::uint32_t{read_as<std::uint16_t>(address)} << 16);
-  } else if constexpr (std::is_same_v<Value, Float16>) {
-    return from_float16(U16{read_as<std::uint16_t>(address)})[0];
+  if constexpr (std::is_same_v<Value, Float16>) {
+    return from_float16(U16{read_as<std::uint16_t>(address)})[0];  // One instruction.
   } else {
-    return read_as<T>(address);
+    return static_cast<T>(read_as<Value>(address));
   }
 }
 
-using RowUpdate = void (*)(std::byte* row, const std::byte* values, int64_t count);
 using RunUpdate = void (*)(Place place, Loop loop, int64_t entry_stride, const Update& update);
 
 // T is the type of the table, and Value that of the updates.
@@ -61,7 +58,7 @@ void update_run(Place place, Loop loop, int64_t entry_stride, const Update& upda
   const auto entry_at = [&](int64_t at) TW_INLINE_LAMBDA -> int64_t {
     return read_as<Index>(place.index + at * loop.index);
   };
-  if (update.share == 1) {
+  if (!update.may_skip) {
     TW_PRAGMA(GCC unroll 2)
     for (int64_t at = 0; at < loop.count; ++at)
       apply(place.table + at * loop.table + entry_at(at) * entry_stride, at);
@@ -136,6 +133,8 @@ void update_rows(const Box& box, const Update& update, RowUpdate update_one) {
 }
 
 }  // namespace
+
+RowUpdate row_update_for(const Update& update) { return updaters_for(update).row; }
 
 void update_box(const Box& box, const Update& update) {
   const Updaters updaters = updaters_for(update);
