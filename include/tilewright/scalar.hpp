@@ -14,20 +14,25 @@ class Scalar {
   Scalar() = default;
   Scalar(bool value) : Scalar(DType::boolean, value) {}
   template <std::integral T>
-  Scalar(T value) : Scalar(DType::i64, static_cast<std::int64_t>(value)) {}
+  Scalar(T value) : Scalar(DType::i64, static_cast<std::int64_t>(value)) {
+    exceeds_int64_ = value > 0 && integer_ < 0;
+  }
   template <std::floating_point T>
-  Scalar(T value) : dtype_(DType::f64), real_(static_cast<double>(value)) {}
+  Scalar(T value) : dtype_(DType::f64), exceeds_int64_(false), real_(static_cast<double>(value)) {}
 
   /// float64, int64 or bool.
   DType dtype() const { return dtype_; }
   double real() const { return dtype_ == DType::f64 ? real_ : static_cast<double>(integer_); }
   /// For int64 and bool.
   std::int64_t integer() const { return integer_; }
+  /// Whether it is an unsigned value from 2^63 on. Only arithmetic that wraps takes one.
+  bool exceeds_int64() const { return exceeds_int64_; }
 
  private:
-  Scalar(DType dtype, std::int64_t value) : dtype_(dtype), integer_(value) {}
+  Scalar(DType dtype, std::int64_t value) : dtype_(dtype), exceeds_int64_(false), integer_(value) {}
 
   DType dtype_;
+  bool exceeds_int64_;
   union {
     double real_;
     std::int64_t integer_;

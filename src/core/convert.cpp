@@ -1,5 +1,7 @@
 #include "core/convert.hpp"
 
+#include "core/text.hpp"
+
 namespace tilewright {
 
 void write_scalar(void* address, DType dtype, Scalar value) {
@@ -14,6 +16,11 @@ Scalar round_scalar(Scalar value, DType dtype) {
   write_scalar(&element, dtype, value);
   if (is_floating(dtype)) return read_number<double>(&element, dtype);
   return read_number<std::int64_t>(&element, dtype);
+}
+
+void refuse_misfit(std::string_view op, std::int64_t value, DType dtype) {
+  fail<ValueError>(op, "a number or 0-d tensor must fit in the result's ", dtype, ", got ", value,
+                   "; cast the other operand to a wider dtype");
 }
 
 }  // namespace tilewright

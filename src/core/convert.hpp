@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits>
+#include <string_view>
 
 #include "core/element.hpp"
 #include "tilewright/scalar.hpp"
@@ -53,5 +54,8 @@ void write_scalar(void* address, DType dtype, Scalar value);
 
 // The scalar after a trip through a dtype.
 Scalar round_scalar(Scalar value, DType dtype);
+
+// Throws the ValueError for an operand that an integer dtype cannot hold.
+[[noreturn]] void refuse_misfit(std::string_view op, std::int64_t value, DType dtype);
 
 }  // namespace tilewright

@@ -82,6 +82,7 @@ void run_elementwise(const ElementwiseProblem& problem, Queue& queue) {
   if (problem.overlaps_otherwise) return run_apart(problem, queue);
   std::vector<Step> steps = list_steps(problem);
   ElementwiseJob job{};
+  job.fault = queue.fault();
   job.slots = assign_slots(steps);
   job.step_count = static_cast<int32_t>(steps.size());
   if (steps.size() > ElementwiseJob::kOwnSteps) {

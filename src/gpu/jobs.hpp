@@ -1,5 +1,5 @@
 // What the host tells a GPU kernel. These are plain bytes, with no padding left to the compiler, so
-// that shaders can declare them too. Strides count bytes.
+// that shaders can declare them too; test_shader_layouts.py compares the two. Strides count bytes.
 #pragma once
 
 #include "core/arithmetic.hpp"
@@ -41,16 +41,16 @@ struct Strided {
 
 // Where a kernel reports bad data. The host can read it at any time.
 struct Fault {
-  enum class Kind : int32_t { none, index, page, length, offsets, cut_short };
+  enum class Kind : int32_t { none, index, page, length, offsets, cut_short, misfit };
   int64_t value;
-  int64_t bound;
+  int64_t bound;  // For a misfit, the dtype.
   Kind kind;
 };
 
 // One instruction of an elementwise program. Its value is left in registers for the next, and is
 // also kept in a slot if a later one needs it.
 struct Step {
-  enum class Kind : std::uint8_t { load, constant, cast, apply, store };
+  enum class Kind : std::uint8_t { load, constant, cast, checked_cast, apply, store };
   static constexpr std::int16_t kNoSlot = -1;  // As an argument: the previous step's value.
 
   Kind kind;
@@ -77,6 +77,7 @@ struct ElementwiseJob {
   Address long_program;                  // Replaces `steps` unless it is zero.
   Step steps[kOwnSteps];
   Strided tensors[kMaxFusedTensors];
+  Address fault;
 };
 
 // Dense elements at aligned addresses: bytes, or a conversion among float32 and the 16-bit floats.

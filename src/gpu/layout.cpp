@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "core/convert.hpp"
 #include "tilewright/copy.hpp"
 
 namespace tilewright::gpu {
@@ -105,6 +106,7 @@ void raise_fault(volatile Fault& fault) {
   if (kind == Fault::Kind::page) {
     fail<IndexError>(kOp, "page_table must be 0 to ", bound - 1, ", got ", value);
   }
+  if (kind == Fault::Kind::misfit) refuse_misfit(kOp, value, static_cast<DType>(bound));
   if (kind == Fault::Kind::cut_short) {
     fail<NotImplementedError>(
         kOp,

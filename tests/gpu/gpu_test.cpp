@@ -58,6 +58,21 @@ TEST(Gpu, ABadIndexTouchesNothingAndIsReportedOnce) {
   EXPECT_EQ(download(x), (std::vector{1.0F, 7.0F, 3.0F}));
 }
 
+TEST(Gpu, AnIntegerThatDoesNotFitNeverWraps) {
+  const Tensor x = upload<std::uint8_t>({1, 200});
+  const Tensor out = filled(0, {2});
+  for (const Tensor& high : {upload<int64_t>({256}, {}), upload<std::int16_t>({256}, {})}) {
+    clamp(x.view(), -1, high.view(), out);
+    EXPECT_EQ(download(out), (std::vector{1.0F, 200.0F}));
+    lt(x.view(), high.view(), out);
+    EXPECT_EQ(download(out), (std::vector{1.0F, 1.0F}));
+    maximum(x.view(), high.view(), out);
+    EXPECT_THROW(synchronize(gpu()), ValueError);
+  }
+  minimum(x.view(), upload<int>({-1}, {}).view(), out);
+  EXPECT_THROW(synchronize(gpu()), ValueError);
+}
+
 TEST(Gpu, BadPagesLengthsAndOffsetsAreReported) {
   const Tensor pages = filled(1, {2, 4, 1, 8});
   const Tensor q = filled(1, {1, 1, 1, 8});

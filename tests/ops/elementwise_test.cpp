@@ -35,6 +35,16 @@ TEST_F(Elementwise, FusesExpressions) {
   EXPECT_TRUE(throws<tw::TypeError>("at least 2 inputs, got 1", [&] { fused({x}, {out}); }));
 }
 
+TEST_F(Elementwise, NeverWrapsABound) {
+  tw::clamp(y, 15, std::int64_t{1} << 31, tw::view(result.data(), {2, 1}));
+  EXPECT_EQ(result, (std::vector<float>{15, 20, 0, 0, 0, 0}));
+  const tw::Fused raised({tw::maximum(tw::Expr::input(0), std::int64_t{1} << 31)});
+  EXPECT_TRUE(throws<tw::ValueError>("int32, got 2147483648", [&] { raised({y}, {y}); }));
+  EXPECT_TRUE(throws<tw::ValueError>("fit in int64", [&] { tw::minimum(y, UINT64_MAX, y); }));
+  tw::mul(y, UINT64_MAX, y);
+  EXPECT_EQ(column, (std::vector{-10, -20}));
+}
+
 TEST_F(Elementwise, MapsAFunctor) {
   tw::map<double>([](double a, double b) { return b - a * a; }, {x, y}, out);
   EXPECT_EQ(result, (std::vector<float>{9, 6, 1, 19, 16, 11}));

@@ -65,6 +65,8 @@ def test_numbers_and_zero_dimensional_tensors_promote_as_in_pytorch(name):
     rng = random.Random(name)
     weak = [3, 0.5, -2, 2.0, *(torch.tensor(2).to(dtype) for dtype in DTYPES)]
     for dtype, other in itertools.product(DTYPES, weak):
+        if name in ("eq", "lt") and dtype is torch.uint8 and isinstance(other, int) and other < 0:
+            continue  # PyTorch wraps the number; test_integer_range.py has the right values.
         if name != "pow" or dtype not in (torch.bool, torch.uint8):
             assert_like_pytorch(name, random_tensor(rng, [3, 7], dtype), other)
 
@@ -120,6 +122,13 @@ def test_an_edge_value_gives_the_same_at_every_length(name, dtype):
     for value in (limits.max, limits.smallest_subnormal, np.nan, -0.0, 0.3):
         results = [getattr(tw, name)(np.full(length, value, dtype)) for length in range(1, 71)]
         assert len({element.tobytes() for element in np.concatenate(results)}) == 1
+
+
+def test_gelu_keeps_its_bound_where_the_absolute_one_is_tightest():
+    x = torch.cat([torch.tensor([-0.33074737]), torch.linspace(-1, 1, 2_000_001)])
+    exact = functional.gelu(x.double()).numpy()
+    bound = np.maximum(4 * np.spacing(np.abs(exact).astype(np.float32)), 5e-8)
+    assert (np.abs(tw.gelu(x).numpy() - exact) <= bound).all()
 
 
 def test_the_callers_flush_to_zero_mode_is_ignored_and_kept():

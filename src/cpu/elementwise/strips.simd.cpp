@@ -5,6 +5,7 @@
 #include "core/workspace.hpp"
 #include "cpu/elementwise/kernels.hpp"
 #include "cpu/elementwise/ops.hpp"
+#include "ops/elementwise/graph.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -182,12 +183,20 @@ class Interpreter {
     }
   }
 
+  // Every tile sees the same value, so each thread stops before its first store.
+  static void check_fit(const Instruction& cast, const Step& source) {
+    const auto value = read_number<int64_t>(source.value, source.type);
+    if (round_scalar(value, cast.dtype).integer() != value)
+      refuse_misfit(name_of(cast.op), value, cast.dtype);
+  }
+
   void compute(const Instruction& instruction, const Step& step, const Plane* planes) const {
     const int64_t count = extent_.count();
     if (instruction.kind == Kind::apply) {
       apply(instruction, step, planes);
-    } else if (instruction.kind == Kind::cast) {
+    } else if (instruction.kind == Kind::cast || instruction.kind == Kind::checked_cast) {
       const Step& source = steps_[instruction.arguments[0]];
+      if (instruction.kind == Kind::checked_cast) check_fit(instruction, source);
       std::byte* narrow = instruction.dtype == step.type ? step.value : spare_;
       convert_run(source.value, source.type, narrow, instruction.dtype, count, Stores::cached);
       if (narrow == spare_)
@@ -232,7 +241,7 @@ void run_strips(const ElementwiseProblem& problem, Context& context) {
       slots.count * Interpreter::slot_bytes(slots, largest) + spare_bytes(largest);
   const Scratch scratch(context, workers * bytes);
 
-  std::exception_ptr thrown;  // By a user's functor.
+  std::exception_ptr thrown;  // By a user's functor, or a checked cast.
   std::once_flag first_throw;
   tiling.share(context, workers, [&](Range tiles, int worker) {
     Interpreter interpreter(problem, slots, tiling, scratch.data() + worker * bytes);

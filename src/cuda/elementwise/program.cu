@@ -56,12 +56,14 @@ class Machine {
         value = argument(step, 0, value);
         if (step.kind == Step::Kind::apply) apply(step, value, second);
       }
+      const bool is_checked = step.kind == Step::Kind::checked_cast;
+      if (is_checked) check_fit(job, step, value.lanes[0]);
       // A cast is a store and a load, without the memory.
-      if (step.kind == Step::Kind::store || step.kind == Step::Kind::cast) narrow_all(step, value);
+      const bool is_cast = is_checked || step.kind == Step::Kind::cast;
+      if (step.kind == Step::Kind::store || is_cast) narrow_all(step, value);
       if (step.kind == Step::Kind::store) store(tensor, item.of(tensor, Lanes), count, value);
       if (step.kind == Step::Kind::load) load(tensor, item.of(tensor, Lanes), count, value);
-      if (step.kind == Step::Kind::load || step.kind == Step::Kind::cast)
-        widen_all(step.dtype, value);
+      if (step.kind == Step::Kind::load || is_cast) widen_all(step.dtype, value);
       if (step.slot != Step::kNoSlot) keep(step.slot, value);
     }
   }
@@ -169,6 +171,15 @@ class Machine {
         at<Chunk<P>>(address + i * alignof(P)) = chunks[i];
       }
     }
+  }
+
+  TW_DEVICE static void check_fit(const ElementwiseJob& job, const Step& step, Word bits) {
+    const int64_t number =
+        step.from == DType::i64 ? static_cast<int64_t>(bits) : from_bits<std::int32_t>(bits);
+    const int64_t count = int64_t{1} << 8 * size_of(step.dtype);
+    const int64_t lowest = step.dtype == DType::u8 ? 0 : -count / 2;
+    if (number < lowest || number >= lowest + count)
+      report(job.fault, gpu::Fault::Kind::misfit, number, static_cast<int64_t>(step.dtype));
   }
 
   // Each branch has its dtype as a constant.

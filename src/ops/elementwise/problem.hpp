@@ -16,11 +16,12 @@ constexpr DType compute_type(DType dtype) {
 // One step of a typed program. Its value is held in compute_type(dtype).
 struct Instruction {
   enum class Kind : std::uint8_t {
-    load,      // Tensor arguments[0] of the problem.
-    constant,  // Already rounded.
-    cast,      // Converts arguments[0] to dtype, which rounds or wraps it.
-    apply,     // The op on arguments of one compute type. Conditions are 0 or 1, and as wide.
-    functor,   // The problem's functor on the values in its `functor_arguments`.
+    load,          // Tensor arguments[0] of the problem.
+    constant,      // Already rounded.
+    cast,          // Converts arguments[0] to dtype, which rounds or wraps it.
+    checked_cast,  // The same for an integer that all elements share. It fails rather than wrap.
+    apply,         // The op on arguments of one compute type. Conditions are 0 or 1, and as wide.
+    functor,       // The problem's functor on the values in its `functor_arguments`.
   };
 
   Kind kind;

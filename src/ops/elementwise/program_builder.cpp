@@ -10,6 +10,15 @@ using Kind = Instruction::Kind;
 
 bool is_any_of(Op op, std::initializer_list<Op> ops) { return std::ranges::count(ops, op) > 0; }
 
+bool is_arithmetic(Op op) { return is_any_of(op, {Op::add, Op::sub, Op::mul, Op::div, Op::pow}); }
+
+// The value of an integer dtype that this op never chooses over another. For up to 32 bits.
+int64_t loosest_bound(Op op, DType dtype) {
+  const int64_t count = int64_t{1} << 8 * size_of(dtype);
+  const int64_t lowest = dtype == DType::u8 ? 0 : -count / 2;
+  return op == Op::maximum ? lowest : lowest + count - 1;
+}
+
 }  // namespace
 
 std::int16_t ProgramBuilder::emit(const Instruction& instruction) {
@@ -55,11 +64,57 @@ Value ProgramBuilder::call_functor(DType dtype) {
 }
 
 // In arithmetic, a number beside a half-precision tensor keeps the precision of float32.
-std::int16_t ProgramBuilder::convert(Value value, DType dtype, bool is_arithmetic) {
+std::int16_t ProgramBuilder::convert(Value value, DType dtype, bool keeps_float32) {
   if (value.type.dtype == dtype) return value.instruction;
   const bool stays_wide =
-      is_arithmetic && is_floating(dtype) && value.type.strength != Strength::tensor;
+      keeps_float32 && is_floating(dtype) && value.type.strength != Strength::tensor;
   return emit_cast(value.instruction, stays_wide ? compute_type(dtype) : dtype);
+}
+
+// Promotion narrows only numbers and 0-d tensors, so all elements share a value that may not fit.
+bool ProgramBuilder::surely_fits(Value value, DType dtype) const {
+  if (is_floating(dtype) || promote(value.type.dtype, dtype) == dtype) return true;
+  const Instruction& source = program_[value.instruction];
+  return source.kind == Kind::constant &&
+         round_scalar(source.constant, dtype).integer() == source.constant.integer();
+}
+
+std::int16_t ProgramBuilder::convert_exactly(Op op, Value value, DType dtype) {
+  if (surely_fits(value, dtype)) return convert(value, dtype, is_arithmetic(op));
+  const Instruction& source = program_[value.instruction];
+  if (source.kind == Kind::constant) refuse_misfit(name_of(op), source.constant.integer(), dtype);
+  return emit({Kind::checked_cast, op, dtype, 1, {value.instruction}, {}});
+}
+
+// A bound so loose that it holds no value of the dtype back acts as the end of the dtype's range.
+Value ProgramBuilder::without_slack(Op op, Value bound, DType dtype) {
+  if (surely_fits(bound, dtype)) return bound;
+  const int64_t end = loosest_bound(op, dtype);
+  if (const Instruction& source = program_[bound.instruction]; source.kind == Kind::constant) {
+    const int64_t given = source.constant.integer();
+    return constant(op == Op::maximum ? std::max(given, end) : std::min(given, end));
+  }
+  const DType wide = compute_type(bound.type.dtype);
+  const std::int16_t limit = emit({Kind::constant, {}, wide, 0, {}, end});
+  return {emit_op(op, wide, {bound.instruction, limit}), bound.type};
+}
+
+// Sums, differences and products wrap, so their operands may.
+std::int16_t ProgramBuilder::convert_operand(Op op, Value value, DType dtype) {
+  if (is_any_of(op, {Op::add, Op::sub, Op::mul})) return convert(value, dtype, true);
+  const bool is_bound = op == Op::maximum || op == Op::minimum;
+  return convert_exactly(op, is_bound ? without_slack(op, value, dtype) : value, dtype);
+}
+
+void ProgramBuilder::refuse_beyond_int64(Op op, std::span<const Value> arguments,
+                                         DType dtype) const {
+  if (!is_floating(dtype) && is_any_of(op, {Op::add, Op::sub, Op::mul})) return;
+  for (const Value& argument : arguments) {
+    const Instruction& source = program_[argument.instruction];
+    if (source.kind == Kind::constant && source.constant.exceeds_int64()) {
+      fail<ValueError>(name_of(op), "an integer must fit in int64, got a larger one");
+    }
+  }
 }
 
 ValueType ProgramBuilder::operand_type(Op op, ValueType promoted) const {
@@ -99,11 +154,23 @@ Value ProgramBuilder::select(std::span<const Value> arguments) {
     if (type.strength == Strength::number && is_floating(type.dtype)) type.dtype = DType::f32;
     type.strength = condition.type.strength;
   }
+  refuse_beyond_int64(Op::where, arguments, type.dtype);
   const DType flag = size_of(type.dtype) == 8 ? DType::i64 : DType::i32;
   return {emit_op(Op::where, type.dtype,
-                  {emit_cast(condition.instruction, flag), convert(arguments[1], type.dtype, false),
-                   convert(arguments[2], type.dtype, false)}),
+                  {emit_cast(condition.instruction, flag),
+                   convert_exactly(Op::where, arguments[1], type.dtype),
+                   convert_exactly(Op::where, arguments[2], type.dtype)}),
           type};
+}
+
+// Integers are compared in a dtype that holds both.
+Value ProgramBuilder::compare(Op op, Value a, Value b, ValueType type) {
+  const bool both_fit = surely_fits(a, type.dtype) && surely_fits(b, type.dtype);
+  const DType dtype = both_fit ? type.dtype : compute_type(promote(a.type.dtype, b.type.dtype));
+  const bool is_wide = size_of(dtype) == 8;
+  const std::int16_t result = emit_op(op, is_wide ? DType::i64 : DType::boolean,
+                                      {convert(a, dtype, false), convert(b, dtype, false)});
+  return {is_wide ? emit_cast(result, DType::boolean) : result, {DType::boolean, type.strength}};
 }
 
 Value ProgramBuilder::apply(Op op, std::span<const Value> arguments) {
@@ -112,6 +179,8 @@ Value ProgramBuilder::apply(Op op, std::span<const Value> arguments) {
   const Value last = arguments.back();
   const ValueType type = operand_type(op, promote(first.type, last.type));
   const DType dtype = type.dtype;
+  refuse_beyond_int64(op, arguments, dtype);
+  if (is_comparison(op)) return compare(op, first, last, type);
   if (op == Op::sub && std::min(kind_of(first.type.dtype), kind_of(last.type.dtype)) == 0) {
     fail<TypeError>("sub", "operands must be numbers, got bool");
   }
@@ -122,23 +191,16 @@ Value ProgramBuilder::apply(Op op, std::span<const Value> arguments) {
                      exponent.constant.real());
   }
 
-  const bool is_arithmetic = is_any_of(op, {Op::add, Op::sub, Op::mul, Op::div, Op::pow});
-  const std::int16_t a = convert(first, dtype, is_arithmetic);
+  const std::int16_t a = convert_operand(op, first, dtype);
   std::int16_t result = 0;
   if (arity_of(op) == 1) {
     result = emit_op(op, dtype, {a});
   } else {
-    const std::int16_t b = convert(last, dtype, is_arithmetic);
-    if (is_comparison(op)) {
-      const bool is_wide = size_of(dtype) == 8;
-      result = emit_op(op, is_wide ? DType::i64 : DType::boolean, {a, b});
-      return {is_wide ? emit_cast(result, DType::boolean) : result,
-              {DType::boolean, type.strength}};
-    }
+    const std::int16_t b = convert_operand(op, last, dtype);
     result = op == Op::pow ? power(a, b, dtype) : emit_op(op, dtype, {a, b});
   }
   // Narrow integers are computed in 32 bits, and must wrap as they would in their own.
-  const bool can_overflow = is_arithmetic || op == Op::neg || op == Op::abs;
+  const bool can_overflow = is_arithmetic(op) || op == Op::neg || op == Op::abs;
   return {can_overflow && !is_floating(dtype) ? emit_cast(result, dtype) : result, type};
 }
 

@@ -32,7 +32,13 @@ class ProgramBuilder {
   std::int16_t emit(const Instruction& instruction);
   std::int16_t emit_op(Op op, DType dtype, std::initializer_list<std::int16_t> arguments);
   std::int16_t emit_cast(std::int16_t argument, DType dtype);
-  std::int16_t convert(Value value, DType dtype, bool is_arithmetic);
+  std::int16_t convert(Value value, DType dtype, bool keeps_float32);
+  std::int16_t convert_exactly(Op op, Value value, DType dtype);
+  std::int16_t convert_operand(Op op, Value value, DType dtype);
+  bool surely_fits(Value value, DType dtype) const;
+  Value without_slack(Op op, Value bound, DType dtype);
+  void refuse_beyond_int64(Op op, std::span<const Value> arguments, DType dtype) const;
+  Value compare(Op op, Value a, Value b, ValueType type);
   std::int16_t power(std::int16_t base, std::int16_t exponent, DType dtype);
   ValueType operand_type(Op op, ValueType promoted) const;
   Value select(std::span<const Value> arguments);

@@ -16,7 +16,7 @@ layout(constant_id = 2) const int SLOTS = 4;
 #define Values uvec4
 #endif
 
-const int LOAD = 0, CONSTANT = 1, CAST = 2, APPLY = 3, STORE = 4;
+const int LOAD = 0, CONSTANT = 1, CAST = 2, CHECKED_CAST = 3, APPLY = 4, STORE = 5;
 
 JOB Step {
   uint8_t kind, op, dtype, from;
@@ -74,6 +74,12 @@ void store(Strided tensor, int count, Values values) {
   }
 }
 
+void check_fit(uint64_t bits, int from, int dtype) {
+  int64_t number = from == I64 ? int64_t(bits) : int64_t(int(bits));
+  int64_t count = 1l << 8 * size_of(dtype), lowest = dtype == U8 ? 0l : -count / 2;
+  if (number < lowest || number >= lowest + count) report(MISFIT, number, dtype);
+}
+
 void main() {
   Job job = Job(job_address);
   if (invocation_number() >= job.walk.count) return;
@@ -87,6 +93,10 @@ void main() {
     Values second = argument(step, 1, value), third = argument(step, 2, value);
     value = kind == CONSTANT ? Values(Word(step.constant)) : argument(step, 0, value);
     if (kind == LOAD) value = load(job.tensors[step.tensor], count);
+    if (kind == CHECKED_CAST) {
+      check_fit(uint64_t(value.x), from, dtype);
+      kind = CAST;
+    }
     // The lanes rotate through one copy of the long code. A cast is a store and a load.
     [[dont_unroll]] for (int lane = 0; lane < 4 && kind != CONSTANT; ++lane) {
       uint64_t bits = uint64_t(value.x);

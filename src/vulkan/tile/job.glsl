@@ -77,12 +77,18 @@ uint divide(uint number, Divisor divisor) {
   return (high + number) >> divisor.shift;
 }
 
-const int BAD_INDEX = 1, BAD_PAGE = 2, BAD_LENGTH = 3, BAD_OFFSETS = 4, CUT_SHORT = 5;
+const int BAD_INDEX = 1, BAD_PAGE = 2, BAD_LENGTH = 3, BAD_OFFSETS = 4, CUT_SHORT = 5, MISFIT = 6;
+
+layout(buffer_reference, scalar, buffer_reference_align = 8) buffer Fault {
+  int64_t value, bound;
+  int kind;
+};
 
 void report(int kind, int64_t value, int64_t bound) {
-  Long(fault_address).value = value;
-  Long(fault_address + 8).value = bound;
-  Int(fault_address + 16).value = kind;
+  Fault fault = Fault(fault_address);
+  fault.value = value;
+  fault.bound = bound;
+  fault.kind = kind;
 }
 
 // Older lavapipe allows an invocation 65,535 loop iterations in all, and then silently ends every
