@@ -162,12 +162,13 @@ TW_INLINE V gelu_tanh(V x) {
 }
 
 TW_INLINE F32 gelu(F32 x) {
-  // The normal distribution's tail beyond a is e^(-a²/2) times a smooth function of t.
+  // The normal distribution's tail beyond a is e^(-a²/2) times a smooth function of t. With t = 0
+  // at a = 0, its rounding counts least where the tail is largest.
   const F32 a = min(splat(15), magnitude_of(x));
-  const F32 t = 4 / (a + 4);
+  const F32 t = a / (a + 4);
   const F32 smooth =
-      t * polynomial(t, 0.0171771403, -0.0661189482, 0.059692461, 0.0173856709, 0.022212252,
-                     0.0813679472, 0.0739025101, 0.0950896367, 0.0995463431, 0.0997449905);
+      polynomial(t, 0.0125291236, -0.0862613618, 0.202977225, -0.141400546, -0.152489915,
+                 0.0878494382, 0.875209153, -2.10690022, 2.4042511, -1.59576952, 0.5);
   const F32 tail = smooth * exp(a * a * -0.5F);
   return x * (x < 0 ? tail : 1 - tail);
 }

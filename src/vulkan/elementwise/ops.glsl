@@ -38,10 +38,10 @@ float log_cubic(float f, float half_square) {
 
 float gelu(float x) {
   // The normal distribution's tail beyond a is e^(-a²/2) times a smooth function of t.
-  float a = min(abs(x), 15.0), t = 4 / (a + 4);
-  float high = (((0.0171771403 * t - 0.0661189482) * t + 0.059692461) * t + 0.0173856709) * t + 0.022212252;
-  float low = ((((high * t + 0.0813679472) * t + 0.0739025101) * t + 0.0950896367) * t + 0.0995463431) * t + 0.0997449905;
-  precise float tail = t * low * exponential(a * a * -0.5);
+  float a = min(abs(x), 15.0), t = a / (a + 4);
+  float high = (((0.0125291236 * t - 0.0862613618) * t + 0.202977225) * t - 0.141400546) * t - 0.152489915;
+  float low = ((((high * t + 0.0878494382) * t + 0.875209153) * t - 2.10690022) * t + 2.4042511) * t - 1.59576952;
+  precise float tail = (low * t + 0.5) * exponential(a * a * -0.5);
   precise float result = x * (x < 0 ? tail : 1 - tail);
   return result;
 }
