@@ -11,6 +11,16 @@ namespace {
 
 constexpr int64_t kTileElements = 16384;
 
+Stores stores_for_copy(const Tiling& tiling, DType from, DType to) {
+  if (!tiling.should_stream()) return Stores::cached;
+  // Rows of under 64 elements, and strided ones, are assembled into a tile before they are stored.
+  const int64_t columns = tiling.largest().columns;
+  const bool goes_by_rows =
+      tiling.column_stride(1) == size_of(from) && (from == to || columns >= 64);
+  if (!goes_by_rows) return Stores::streaming;
+  return stores_for_rows(Stores::streaming, columns * size_of(to), from == to ? 16 : kVectorBytes);
+}
+
 void run(const CopyProblem& problem, Context& context) {
   const TensorView& from = problem.source;
   const TensorView& to = problem.destination;
@@ -25,7 +35,7 @@ void run(const CopyProblem& problem, Context& context) {
   const int64_t side =
       std::min<int64_t>(512 / std::max(size_of(from.dtype), size_of(to.dtype)), 256);
   const Tiling tiling(to.sizes, views, kTileElements, side);
-  const Stores stores = tiling.should_stream() ? Stores::streaming : Stores::cached;
+  const Stores stores = stores_for_copy(tiling, from.dtype, to.dtype);
   const int workers =
       tiling.workers(context, tiling.column_stride(1) == size_of(from.dtype) ? 0 : 0.1);
   const int64_t spare = spare_bytes(tiling.largest());

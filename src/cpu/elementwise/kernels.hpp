@@ -23,12 +23,4 @@ inline Stores stores_for(const ElementwiseProblem& problem, const Tiling& tiling
   return tiling.should_stream() && !problem.in_place ? Stores::streaming : Stores::cached;
 }
 
-// For kernels that store row by row. The ragged end of a row cannot be streamed, and a cache line
-// that gets both kinds of store is very slow.
-inline Stores stores_for_rows(const ElementwiseProblem& problem, const Tiling& tiling) {
-  const int64_t row_bytes = tiling.largest().columns * size_of(problem.tensors[0]->dtype);
-  const bool are_ragged = row_bytes % kVectorBytes != 0 && row_bytes < 16384;
-  return are_ragged ? Stores::cached : stores_for(problem, tiling);
-}
-
 TW_TARGET_END

@@ -19,6 +19,12 @@ TW_INLINE bool can_stream(Stores stores, const void* address) {
   return stores == Stores::streaming && reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
 }
 
+// For kernels that store row by row, in whole pieces. The ragged end of a row cannot be streamed,
+// and a cache line that gets both kinds of store is very slow.
+inline Stores stores_for_rows(Stores stores, int64_t row_bytes, int64_t piece = kVectorBytes) {
+  return row_bytes % piece != 0 && row_bytes < 16384 ? Stores::cached : stores;
+}
+
 inline Plane dense_plane(std::byte* data, Extent extent, int64_t element_size) {
   return {data, extent.columns * element_size, element_size};
 }

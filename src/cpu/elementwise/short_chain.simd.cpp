@@ -1,0 +1,122 @@
+// The commonest chains run with no branch on their links.
+
+#include "cpu/elementwise/chain.hpp"
+#include "cpu/simd/shuffle.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+// The elements that fill one vector in memory, as float32 in whichever order is quickest.
+template <class T>
+struct Spread {
+  static constexpr int kParts = 4 / sizeof(T);
+  F32 parts[kParts];
+
+  TW_INLINE static Spread read(const T* run) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const U32 pairs = load_bits<U32>(run);
+      return {bit_cast<F32>(pairs << 16), bit_cast<F32>(pairs & 0xffff0000U)};
+    } else if constexpr (kParts == 2) {
+      return {load(run), load(run + kLanes)};
+    } else {
+      return {load(run)};
+    }
+  }
+
+  TW_INLINE U32 bits() const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      // A NaN that comes of bfloat16 arithmetic has no low bits, so rounding leaves it alone.
+      const auto rounded = [](F32 part) TW_INLINE_LAMBDA {
+        return bit_cast<U32>(part) + 0x7fffU + (bit_cast<U32>(part) >> 16 & 1U);
+      };
+      return rounded(parts[0]) >> 16 | (rounded(parts[1]) & 0xffff0000U);
+    } else if constexpr (kParts == 2) {
+      return concatenate(to_float16(parts[0]), to_float16(parts[1]));
+    } else {
+      return bit_cast<U32>(parts[0]);
+    }
+  }
+};
+
+template <class T, unsigned Dense, Op... Ops>
+void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
+  constexpr Op kOps[] = {Op::add, Ops...};
+  constexpr int kLinks = std::size(kOps);
+  constexpr int kStep = kVectorBytes / sizeof(T);
+  const int64_t last = extent.columns - kStep;
+  const Plane result = planes[0];
+  Plane operands[kLinks] = {};
+  F32 values[kLinks] = {};
+  TW_UNROLL
+  for (int i = 0; i < kLinks; ++i) {
+    const Link& link = chain.links[i];
+    values[i] = splat(link.constant);
+    if (link.tensor >= 0) operands[i] = planes[link.tensor];
+  }
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const T* runs[kLinks] = {};
+    TW_UNROLL
+    for (int i = 0; i < kLinks; ++i) {
+      runs[i] = row_of<T>(operands[i], row);
+      if ((Dense >> i & 1) == 0 && runs[i] != nullptr) values[i] = repeat(runs[i]);
+    }
+    const auto result_at = [&](int64_t at, bool prefetches = false) TW_INLINE_LAMBDA {
+      Spread<T> joined{};
+      TW_UNROLL
+      for (int i = 0; i < kLinks; ++i) {
+        const bool is_dense = (Dense >> i & 1) != 0;
+        if (prefetches && is_dense) prefetch(runs[i] + at, kPrefetchDistance);
+        const Spread<T> own = is_dense ? Spread<T>::read(runs[i] + at) : Spread<T>{};
+        TW_UNROLL
+        for (int part = 0; part < Spread<T>::kParts; ++part) {
+          const F32 value = is_dense ? own.parts[part] : values[i];
+          joined.parts[part] = i == 0 ? value : join_link(kOps[i], joined.parts[part], value);
+        }
+      }
+      return joined.bits();
+    };
+    T* out = row_of<T>(result, row);
+    // It overlaps the vector before it, so it is computed before an in-place row changes.
+    const U32 ragged_end = extent.columns % kStep != 0 ? result_at(last) : U32{};
+    int64_t at = 0;
+    if (can_stream(stores, out)) {
+      for (; at <= last; at += kStep) stream_bits(out + at, result_at(at, true));
+    }
+    for (; at + kStep <= last; at += 2 * kStep) {
+      store_bits(out + at, result_at(at));
+      store_bits(out + at + kStep, result_at(at + kStep));
+    }
+    if (at <= last) store_bits(out + at, result_at(at));
+    if (extent.columns % kStep != 0) store_bits(out + last, ragged_end);
+  }
+}
+
+template <class T, Op... Ops, unsigned... Pattern>
+ChainTile short_chain_of(unsigned dense, std::integer_sequence<unsigned, Pattern...> /*all*/) {
+  static constexpr ChainTile kTiles[] = {nullptr, run_short_chain<T, Pattern + 1, Ops...>...};
+  return kTiles[dense];
+}
+
+template <class T>
+ChainTile find_short_chain(const Chain& chain, unsigned dense) {
+  const Op op = chain.links[1].op;
+  if (chain.size == 2) {
+    constexpr std::make_integer_sequence<unsigned, 3> kAll;
+    if (op == Op::add) return short_chain_of<T, Op::add>(dense, kAll);
+    return op == Op::mul ? short_chain_of<T, Op::mul>(dense, kAll)
+                         : short_chain_of<T, Op::sub>(dense, kAll);
+  }
+  if (chain.size != 3 || chain.links[2].op != Op::add) return nullptr;
+  if (op == Op::add)
+    return short_chain_of<T, Op::add, Op::add>(dense, std::make_integer_sequence<unsigned, 7>{});
+  return op == Op::mul && dense == 1 ? run_short_chain<T, 1, Op::mul, Op::add> : nullptr;
+}
+
+}  // namespace
+
+ChainTile short_chain_for(const Chain& chain, DType dtype, unsigned dense) {
+  if (chain.size < 2) return nullptr;
+  return visit_narrow_float(dtype, [&]<class T>() { return find_short_chain<T>(chain, dense); });
+}
+
+TW_TARGET_END
