@@ -1,12 +1,30 @@
 #include "conformance/attention_case.hpp"
 
 #include "reference/reference.hpp"
+#include "tilewright/system.hpp"
 
 namespace tilewright::conformance {
+namespace {
 
-Tolerance attention_tolerance(DType dtype, Device device) {
-  const bool rounds_weights = device == Device{} ? dtype == DType::bf16 : is_half(dtype);
-  return {rounds_weights ? rounding_error(dtype) : 1e-5, rounding_error(dtype)};
+// Whether the kernel multiplies weights and values in this dtype, on a unit made for that.
+bool rounds_weights(std::string_view kernel, DType dtype) {
+  if (kernel == "attention.prefill.cuda" || kernel == "attention.prefill_matrices.vulkan")
+    return true;
+  // A mixed kernel hands its long sequences to its target's bfloat16 kernel, if there is one.
+  constexpr std::string_view kMixed = "attention.mixed.";
+  constexpr std::string_view kBf16 = "attention.prefill_bf16.";
+  if (dtype != DType::bf16 || !kernel.starts_with(kMixed)) return kernel.starts_with(kBf16);
+  return std::ranges::count(kernels(Device{}), concat(kBf16, kernel.substr(kMixed.size()))) > 0;
+}
+
+}  // namespace
+
+Expectation expect_attention(const GuardedTensor& out, const TensorView& expected) {
+  const auto tolerance_of = [dtype = out.view().dtype](std::string_view kernel) {
+    const double rounding = rounding_error(dtype);
+    return Tolerance{rounds_weights(kernel, dtype) ? rounding : 1e-5, rounding};
+  };
+  return {.output = out, .expected = expected, .tolerance_of = tolerance_of};
 }
 
 AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
@@ -118,8 +136,7 @@ void AttentionCase::check(std::string_view name, std::optional<GuardedTensor> ou
   reference::attention(q, k, v, expected, options);
   options.lse = lse;
   harness_.check("attention", describe(name),
-                 {{*out, expected, attention_tolerance(dtype, harness_.device())},
-                  {lse, expected_lse, kLseTolerance}},
+                 {expect_attention(*out, expected), {lse, expected_lse, kLseTolerance}},
                  [&](Context& context) { attention(q, k, v, *out, options, context); });
 }
 

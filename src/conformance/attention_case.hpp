@@ -43,9 +43,8 @@ class AttentionCase {
   std::vector<GuardedTensor> kept_;
 };
 
-// For results within ±1. Matrix units round the weights to the inputs' dtype: bfloat16 on CPUs, and
-// float16 too on GPUs.
-Tolerance attention_tolerance(DType dtype, Device device);
+// For an output within ±1. Only the kernels that round the softmax's weights get room for that.
+Expectation expect_attention(const GuardedTensor& out, const TensorView& expected);
 inline constexpr Tolerance kLseTolerance{2e-5, 1e-6};
 
 }  // namespace tilewright::conformance

@@ -23,13 +23,16 @@ bool is_close(Number actual, Number expected, Tolerance tolerance) {
 }
 
 // Empty if all is well.
-std::string find_fault(const Expectation& expectation, const std::vector<std::byte>& before) {
+std::string find_fault(const Expectation& expectation, std::string_view kernel,
+                       const std::vector<std::byte>& before) {
+  const Tolerance tolerance =
+      expectation.tolerance_of ? expectation.tolerance_of(kernel) : expectation.tolerance;
   const TensorView& written = expectation.part.value_or(expectation.output.view());
   std::string fault;
   reference::for_each_element(written.sizes, [&](const Dims& at) {
     const auto actual = reference::get<Number>(written, at);
     const auto expected = reference::get<Number>(expectation.expected, at);
-    if (fault.empty() && !is_close(actual, expected, expectation.tolerance)) {
+    if (fault.empty() && !is_close(actual, expected, tolerance)) {
       fault = concat("expected ", static_cast<double>(expected), " at ", at, " of ", written.sizes,
                      ", got ", static_cast<double>(actual));
     }
@@ -61,7 +64,7 @@ std::string run_kernel(Device device, const std::string& kernel,
     for (const auto& expectation : expectations) expectation.output.download(context);
     Snapshots after = snapshot();
     for (std::size_t i = 0; i < before.size(); ++i) {
-      if (verify && fault.empty()) fault = find_fault(expectations[i], before[i]);
+      if (verify && fault.empty()) fault = find_fault(expectations[i], kernel, before[i]);
       expectations[i].output.restore(before[i]);
     }
     return after;

@@ -40,6 +40,8 @@ struct Expectation {
   TensorView expected;
   Tolerance tolerance{};
   std::optional<TensorView> part{};  // The part of `output` that is written, if not all.
+  // Replaces `tolerance` where the bound depends on the kernel.
+  std::function<Tolerance(std::string_view kernel)> tolerance_of{};
 };
 
 class Harness {

@@ -186,7 +186,7 @@ void check_attention_case(Harness& harness, DType dtype) {
   harness.check("attention",
                 concat(test.describe(storage), packs_rows ? " packed q" : "",
                        describe(std::array{k.view(), v.view()})),
-                {{out, expected, attention_tolerance(dtype, harness.device())},
+                {expect_attention(out, expected),
                  {lse, select(expected_lse, sizes.size() - 1, 0), kLseTolerance}},
                 [&](Context& context) { attention(q, k, v, out, options, context); });
 }
