@@ -8,13 +8,6 @@
 
 namespace tilewright::vulkan {
 
-// As in tile/job.glsl.
-struct Push {
-  gpu::Address job, fault;
-  std::uint32_t groups;
-  std::uint32_t two = 2;
-};
-
 class Pipelines {
  public:
   Pipelines(const Adapter& adapter, const vk::raii::Device& device)

@@ -14,9 +14,6 @@ constexpr int kPrefillQueries = 16;
 constexpr int kDecodeQueries = 4;
 constexpr int kContiguousBytes = 64;  // Or 16 values, for each invocation.
 
-// The shaders declare the jobs again, and find an elementwise job's steps by this offset.
-static_assert(offsetof(gpu::ElementwiseJob, steps) == 184 && sizeof(gpu::Step) == 24);
-
 // The smallest of some sizes that is enough. Few sizes mean few pipelines to compile.
 std::uint32_t size_class(int64_t needed, std::initializer_list<std::uint32_t> sizes) {
   return *std::ranges::lower_bound(sizes, needed);

@@ -7,6 +7,13 @@
 
 namespace tilewright::vulkan {
 
+// Every shader's push constants.
+struct Push {
+  std::uint64_t job_address, fault_address;
+  std::uint32_t group_count;
+  std::uint32_t two = 2;
+};
+
 // What a device will keep if a shader asks. Otherwise its compiler may assume these away.
 struct FloatModes {
   bool nan_32, nan_64;  // And infinities and signed zeros.
