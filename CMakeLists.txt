@@ -29,6 +29,7 @@ target_compile_features(tilewright PUBLIC cxx_std_20)
 target_include_directories(tilewright PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 set_property(SOURCE src/ops/system.cpp PROPERTY COMPILE_DEFINITIONS TW_VERSION="${PROJECT_VERSION}")
+include(cmake/Backends.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Vulkan.cmake)
 

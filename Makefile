@@ -19,7 +19,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # The ggml peer needs neither llama.cpp's multimodal library nor its `common`.
 LLAMA_CPP_SETTINGS := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/scripts/llama-cpp.cmake
 
-CXX_FILES = $(shell find include src python tests examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# On AUTO, a fault in a back end's code could leave it out, and its tests with it.
+TEST_OPTIONS = -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DTILEWRIGHT_VULKAN=ON \
+  -DTILEWRIGHT_CUDA=$(if $(shell command -v nvcc),ON,OFF)
+CXX_FILES = $(shell find cmake include src python tests examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: run test lint mypy tidy format install
 
@@ -27,7 +30,7 @@ run: install
 	tilewright bench --quick
 
 test: .venv/dev-tools install
-	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --preset test $(TEST_OPTIONS)
 	cmake --build --preset test
 	ctest --preset test --parallel 2
 	$(MAKE) --jobs 2 preset-sanitize preset-neon
@@ -46,7 +49,7 @@ mypy:
 	mypy
 
 tidy:
-	cmake --preset test -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --preset test $(TEST_OPTIONS)
 	cmake --preset neon
 	python scripts/tidy.py build/test build/neon
 

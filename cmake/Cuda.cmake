@@ -1,35 +1,64 @@
-# Builds the CUDA back end into `tilewright` if nvcc is on the path.
-set(TILEWRIGHT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
+# Builds the CUDA back end into `tilewright` if the nvcc on the path can.
+set(TILEWRIGHT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if it can be")
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cu)
 
-if(TILEWRIGHT_CUDA)
-  find_program(CMAKE_CUDA_COMPILER nvcc NO_CMAKE_SYSTEM_PATH)
+if(NOT TILEWRIGHT_CUDA)
+  leave_out(CUDA "it is turned off")
+  return()
 endif()
-if(NOT TILEWRIGHT_CUDA OR (TILEWRIGHT_CUDA STREQUAL "AUTO" AND NOT CMAKE_CUDA_COMPILER))
-  message(STATUS "The CUDA back end is left out: it is turned off, or nvcc was not found")
+find_program(CMAKE_CUDA_COMPILER nvcc NO_CMAKE_SYSTEM_PATH)
+if(NOT CMAKE_CUDA_COMPILER)
+  leave_out(CUDA "nvcc is not on the path")
+  return()
+endif()
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  leave_out(CUDA "C++20 in nvcc needs CMake 3.25.2, and this is ${CMAKE_VERSION}")
+  return()
+endif()
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+if(NOT banner MATCHES "release ([0-9.]+)")
+  leave_out(CUDA "${CMAKE_CUDA_COMPILER} does not tell its version")
+  return()
+elseif(CMAKE_MATCH_1 VERSION_LESS 12.4)
+  leave_out(CUDA "nvcc 12.4 is needed, and ${CMAKE_CUDA_COMPILER} is ${CMAKE_MATCH_1}")
   return()
 endif()
 
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # One PTX serves both, which halves the build. Later cards compile it when they load it.
-  set(CMAKE_CUDA_ARCHITECTURES OFF)
-  set(cuda_code --gpu-architecture=compute_80 --gpu-code=sm_80,sm_90,compute_80)
+# The trial gets this build's settings. It takes seconds, so it is not repeated once it has passed.
+if(NOT TILEWRIGHT_CUDA_PASSED)
+  set(settings "")
+  foreach(name CMAKE_CXX_COMPILER CMAKE_CUDA_COMPILER CMAKE_CUDA_HOST_COMPILER CMAKE_CUDA_FLAGS
+      CMAKE_CUDA_ARCHITECTURES CMAKE_TOOLCHAIN_FILE CUDAToolkit_ROOT)
+    if(DEFINED ${name})
+      string(APPEND settings "set(${name} [[${${name}}]] CACHE STRING \"\")\n")
+    endif()
+  endforeach()
+  set(trial ${PROJECT_BINARY_DIR}/cuda-probe)
+  file(REMOVE_RECURSE ${trial})
+  file(WRITE ${trial}/settings.cmake "${settings}")
+  probe(fault cuda-probe ${CMAKE_CTEST_COMMAND}
+    --build-and-test ${CMAKE_CURRENT_LIST_DIR}/cuda-probe ${trial} --build-noclean
+    --build-generator ${CMAKE_GENERATOR} --build-makeprogram ${CMAKE_MAKE_PROGRAM}
+    --build-options -C ${trial}/settings.cmake)
+  if(fault)
+    leave_out(CUDA "${CMAKE_CUDA_COMPILER} cannot build a kernel: ${fault}")
+    return()
+  endif()
 endif()
+
 if(CCACHE AND NOT CMAKE_CUDA_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
-enable_language(CUDA)
-find_package(CUDAToolkit 12.4 REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/CudaToolchain.cmake)
+set(TILEWRIGHT_CUDA_PASSED ON CACHE INTERNAL "")
 set(TILEWRIGHT_HAS_CUDA ON)
 
 add_library(tilewright_cuda OBJECT ${cuda_sources})
 group_by_folder(tilewright_cuda)
-set_target_properties(tilewright_cuda PROPERTIES
-  CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON POSITION_INDEPENDENT_CODE ON
-  CUDA_VISIBILITY_PRESET hidden)
+tilewright_configure_cuda(tilewright_cuda)
 target_include_directories(tilewright_cuda PRIVATE include src)
-# Contraction would round an expression differently from the CPU; kernels ask for it by fmaf.
-target_compile_options(tilewright_cuda PRIVATE --expt-relaxed-constexpr --fmad=false ${cuda_code})
+# CMake 3.25 wants this of a target that only takes the objects.
+set_target_properties(tilewright PROPERTIES CUDA_ARCHITECTURES OFF)
 target_sources(tilewright PRIVATE $<TARGET_OBJECTS:tilewright_cuda>)
 # The static runtime opens the driver when it is first used, so none is needed to load the library.
 target_link_libraries(tilewright PRIVATE CUDA::cudart_static)

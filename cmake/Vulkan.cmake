@@ -1,21 +1,50 @@
 # Builds the Vulkan back end into `tilewright` if glslc and the Vulkan headers are found, on the
 # path or under $VULKAN_SDK. The loader is opened at run time.
 set(TILEWRIGHT_VULKAN AUTO CACHE STRING "Build the Vulkan back end: ON, OFF, or AUTO if it can be")
-if(TILEWRIGHT_VULKAN)
-  find_program(GLSLC glslc HINTS $ENV{VULKAN_SDK}/bin NO_CMAKE_SYSTEM_PATH)
-  find_path(VULKAN_INCLUDE_DIR vulkan/vulkan_raii.hpp HINTS $ENV{VULKAN_SDK}/include)
-endif()
-if(NOT (TILEWRIGHT_VULKAN AND GLSLC AND VULKAN_INCLUDE_DIR))
-  if(TILEWRIGHT_VULKAN AND NOT TILEWRIGHT_VULKAN STREQUAL "AUTO")
-    message(FATAL_ERROR "TILEWRIGHT_VULKAN needs glslc and the Vulkan headers")
-  endif()
-  message(STATUS "The Vulkan back end is left out: it is turned off, or lacks glslc or the headers")
+if(NOT TILEWRIGHT_VULKAN)
+  leave_out(Vulkan "it is turned off")
   return()
 endif()
-set(TILEWRIGHT_HAS_VULKAN ON)
+find_program(GLSLC glslc HINTS $ENV{VULKAN_SDK}/bin NO_CMAKE_SYSTEM_PATH)
+find_path(VULKAN_INCLUDE_DIR vulkan/vulkan_raii.hpp HINTS $ENV{VULKAN_SDK}/include)
+if(NOT GLSLC)
+  leave_out(Vulkan "glslc is neither on the path nor under VULKAN_SDK")
+  return()
+elseif(NOT VULKAN_INCLUDE_DIR)
+  leave_out(Vulkan "the header vulkan/vulkan_raii.hpp was not found")
+  return()
+endif()
 
 set(shader_root ${PROJECT_SOURCE_DIR}/src/vulkan)
 set(spirv_folder ${PROJECT_BINARY_DIR}/spirv)
+file(MAKE_DIRECTORY ${spirv_folder})
+set(compile_shader ${GLSLC} --target-env=vulkan1.2 -Werror -mfmt=num -I ${shader_root})
+
+# The trials take seconds, so they are not repeated once these tools have passed.
+if(NOT TILEWRIGHT_VULKAN_PASSED STREQUAL "${GLSLC} ${VULKAN_INCLUDE_DIR}")
+  # Between them, these use every extension that is not optional.
+  foreach(source elementwise/program.comp attention/decode.comp)
+    probe(fault glslc-probe ${compile_shader} -DWIDE_WORDS -DFLOAT64 ${shader_root}/${source}
+      -o ${spirv_folder}/probe.txt)
+    if(fault)
+      leave_out(Vulkan "${GLSLC} cannot compile the shaders: ${fault}")
+      return()
+    endif()
+  endforeach()
+  separate_arguments(flags NATIVE_COMMAND "${CMAKE_CXX_COMPILER_ARG1} ${CMAKE_CXX_FLAGS}")
+  if(NOT VULKAN_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+    list(APPEND flags -isystem ${VULKAN_INCLUDE_DIR})
+  endif()
+  probe(fault vulkan-probe ${CMAKE_CXX_COMPILER} ${flags} -std=c++20 -fsyntax-only
+    -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src ${shader_root}/device.cpp)
+  if(fault)
+    leave_out(Vulkan "the headers in ${VULKAN_INCLUDE_DIR} are too old or broken: ${fault}")
+    return()
+  endif()
+  set(TILEWRIGHT_VULKAN_PASSED "${GLSLC} ${VULKAN_INCLUDE_DIR}" CACHE INTERNAL "")
+endif()
+set(TILEWRIGHT_HAS_VULKAN ON)
+
 file(GLOB_RECURSE shader_headers CONFIGURE_DEPENDS ${shader_root}/*.glsl)
 file(GLOB vulkan_sources CONFIGURE_DEPENDS ${shader_root}/*.cpp)
 add_library(tilewright_vulkan OBJECT ${vulkan_sources})
@@ -24,8 +53,7 @@ set(shader_table "")
 # A source is built more than once only where its types differ, which no constant can specialise.
 macro(add_shader name source)
   add_custom_command(OUTPUT ${spirv_folder}/${name}.inc
-    COMMAND ${GLSLC} --target-env=vulkan1.2 -Werror -mfmt=num ${ARGN} -I ${shader_root}
-            ${shader_root}/${source} -o ${spirv_folder}/${name}.inc
+    COMMAND ${compile_shader} ${ARGN} ${shader_root}/${source} -o ${spirv_folder}/${name}.inc
     DEPENDS ${shader_root}/${source} ${shader_headers}
     COMMENT "Compiling the shader ${name}")
   target_sources(tilewright_vulkan PRIVATE ${spirv_folder}/${name}.inc)
@@ -48,10 +76,8 @@ add_shader(prefill attention/prefill.comp)
 add_shader(finish attention/finish.comp)
 add_shader(append attention/append.comp)
 
-file(MAKE_DIRECTORY ${spirv_folder})
-execute_process(COMMAND ${GLSLC} --target-env=vulkan1.2 -E -DCOOPERATIVE -I ${shader_root}
-  ${shader_root}/attention/prefill.comp -o ${spirv_folder}/probe.txt
-  RESULT_VARIABLE lacks_matrices OUTPUT_QUIET ERROR_QUIET)
+probe(lacks_matrices matrices-probe ${compile_shader} -DCOOPERATIVE
+  ${shader_root}/attention/prefill.comp -o ${spirv_folder}/probe.txt)
 if(lacks_matrices)
   message(STATUS "This glslc has no cooperative matrices, so that attention kernel is left out")
 else()

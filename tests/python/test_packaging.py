@@ -1,17 +1,27 @@
-"""Installs the package into clean environments that have a compiler but no CMake or ninja."""
+"""Installs the package as a user would, into fresh environments that see none of this one."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TOOLS = ("cc", "c++", "g++", "as", "ld", "ar", "ranlib", "strip", "git", "sh", "uname", "ccache")
+COMPILER_ALONE = ("cc", "c++", "g++", "as", "ld", "ar", "ranlib", "strip", "git", "sh", "uname")
 USE = "import numpy, tilewright; print(tilewright.attention(*numpy.ones((3, 2, 2), 'f')).sum())"
+
+
+def output_of(*command, **options):
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -25,46 +35,55 @@ def source(tmp_path_factory):
         "add .",
         "-c user.name=test -c user.email=test@localhost commit -m test",
     ):
-        subprocess.run(["git", *command.split()], cwd=folder, check=True, capture_output=True)
+        output_of("git", *command.split(), cwd=folder)
     return folder
 
 
-# `pip install` of a folder or of git takes the same steps: it builds a wheel, and installs that.
-@pytest.mark.parametrize("route", ["sdist", "wheel_from_git"])
-def test_install(route, source, tmp_path):
-    scripts = tmp_path / "env/bin"
-    subprocess.run([sys.executable, "-m", "venv", scripts.parent], check=True)
-    for tool in TOOLS:
-        if found := shutil.which(tool):
-            (scripts / tool).symlink_to(found)
+def fresh_environment(folder, tool_folders):
+    """Returns a function that runs the environment's programs, from outside the checkout."""
+    scripts = folder / "env/bin"
+    output_of(sys.executable, "-m", "venv", scripts.parent)
     # A build folder at the usual depth lets ccache reuse the objects of the main build.
     environment = os.environ | {
-        "PATH": str(scripts),
-        "SKBUILD_BUILD_DIR": f"build/{route}",
+        "PATH": os.pathsep.join(map(str, [scripts, *tool_folders])),
+        "SKBUILD_BUILD_DIR": "build/git",
         "CCACHE_BASEDIR": tempfile.gettempdir(),
-        "VULKAN_SDK": str(tmp_path),
     }
+    for name in ("VULKAN_SDK", "PYTHONPATH", "VIRTUAL_ENV"):
+        environment.pop(name, None)
+    return lambda name, *words: output_of(scripts / name, *words, cwd=folder, env=environment)
 
-    def run(program, *arguments):
-        done = subprocess.run(
-            [scripts / program, *arguments],
-            cwd=tmp_path,
-            env=environment,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
 
-    if route == "sdist":
-        build = f"import scikit_build_core.build as backend; backend.build_sdist({str(tmp_path)!r})"
-        subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
-        (target,) = tmp_path.glob("*.tar.gz")
-    else:
-        run("pip", "wheel", "--no-deps", f"git+file://{source}")
-        (target,) = tmp_path.glob("*.whl")
-    run("pip", "install", target)
+def test_pip_installs_from_git_with_the_machines_own_tools(source, tmp_path):
+    ours = {ROOT, Path(sys.prefix)} - {Path(sys.base_prefix)}
+    machine = [folder for folder in os.get_exec_path() if not ours & set(Path(folder).parents)]
+    run = fresh_environment(tmp_path, machine)
+    log = run("pip", "install", "--verbose", f"git+file://{source}")
     assert run("python", "-c", USE) == "4.0\n"
     assert "attention" in run("tilewright", "info")
     installed = {line.split("==")[0] for line in run("pip", "list", "--format=freeze").split()}
     assert installed - {"pip", "setuptools"} == {"numpy", "tilewright"}
+    for tool, target in (("nvcc", "tilewright_cuda"), ("glslc", "tilewright_vulkan")):
+        has_tool = shutil.which(tool, path=os.pathsep.join(machine)) is not None
+        assert (f"{target}.dir" in log) == has_tool, log
+
+
+def test_the_sdist_has_the_same_files_and_needs_only_a_compiler(source, tmp_path):
+    build = f"import scikit_build_core.build as backend; backend.build_sdist({str(tmp_path)!r})"
+    output_of(sys.executable, "-c", build, cwd=source)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        files = {file.name.split("/", 1)[1]: archive.extractfile(file).read() for file in archive}
+    del files["PKG-INFO"]
+    tracked = output_of("git", "ls-files", cwd=source).splitlines()
+    assert files == {name: (source / name).read_bytes() for name in tracked}
+
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for tool in filter(None, map(shutil.which, COMPILER_ALONE)):
+        (tools / Path(tool).name).symlink_to(tool)
+    # The test above compiles these same files, so pip may stop once it has its tools.
+    log = fresh_environment(tmp_path, [tools])("pip", "install", "--verbose", "--dry-run", sdist)
+    assert "Would install" in log
+    for tool in ("cmake", "ninja"):
+        assert re.search(rf"Successfully installed .*\b{tool}-", log), log
