@@ -1,6 +1,7 @@
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -46,19 +47,22 @@ def test_greedy_tokens_are_the_same(pretrained, prompts, cache, monkeypatch):
         ("gpt_oss", {"sliding_window": 4, "num_local_experts": 4}),
     ],
 )
-def test_other_kinds_of_attention_match_eager(kind, options):
+def test_other_kinds_of_attention_match_eager(kind, options, monkeypatch):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 50}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
     config = transformers.AutoConfig.for_model(
         kind, initializer_range=0.3, **sizes, **heads, **options
     )
     model = transformers.AutoModel.from_config(config, attn_implementation="tilewright").eval()
+    kernel = mock.Mock(wraps=tw.attention)
+    monkeypatch.setattr(tilewright.transformers, "attention", kernel)
     ids, real = torch.randint(50, (2, 11)), torch.arange(11) < torch.tensor([[11], [7]])
     with torch.no_grad():
         ours = model(ids, attention_mask=real).last_hidden_state
         model.set_attn_implementation("eager")
         eager = model(ids, attention_mask=real).last_hidden_state
     torch.testing.assert_close(ours[real], eager[real], atol=1e-4, rtol=1e-4)
+    assert kernel.call_count == config.num_hidden_layers
 
 
 def test_the_example_prints_both_speeds(capsys, monkeypatch):
