@@ -94,6 +94,7 @@ def test_a_large_result_can_be_resized():
     with tw.torch.enabled():
         rows = torch.ones(2, 1 << 20).index_select(0, torch.zeros(5, dtype=torch.int64))
     assert rows.resize_(6, 1 << 20)[:5].eq(1).all()
+    assert ran() == {"index_select": 1}
 
 
 def test_a_compiled_model_runs_on_our_kernels():

@@ -1,7 +1,6 @@
 import ctypes
 import gc
 import sys
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -114,9 +113,13 @@ def test_100000_mixed_calls_leak_nothing():
     calls = [*_mixed_calls(*arguments[:2]), *_mixed_calls(*arguments[2:]), lambda: x @ x.T]
 
     def usage_after(count):
+        refused = set()
         for number in range(count):
-            with suppress(IndexError, ValueError, TypeError):
+            try:
                 calls[number % len(calls)]()
+            except (IndexError, ValueError, TypeError):
+                refused.add(number % len(calls))
+        assert len(refused) == 6  # The last three of each list. The others must reach a kernel.
         return _bytes_in_use(), sys.getallocatedblocks(), [sys.getrefcount(a) for a in arguments]
 
     with tw.torch.enabled():

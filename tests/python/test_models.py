@@ -1,10 +1,13 @@
 """Whole models, with and without the drop-in."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
 
 import tilewright as tw
+import tilewright.transformers
 
 
 def text(rows=24):
@@ -71,8 +74,6 @@ def test_grouped_heads_and_left_padding_match():
 
 @pytest.mark.parametrize("route", ["drop-in", "direct"])
 def test_training_follows_the_same_loss_curve(route):
-    import tilewright.transformers  # noqa: F401
-
     def train(implementation="sdpa"):
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM(small_llama(attn_implementation=implementation))
@@ -88,7 +89,18 @@ def test_training_follows_the_same_loss_curve(route):
         return losses
 
     expected = train()
-    with tw.torch.enabled(only=None if route == "drop-in" else [], force=True):
+    tw.torch.report(reset=True)
+    with (
+        tw.torch.enabled(only=None if route == "drop-in" else [], force=True),
+        mock.patch.object(tilewright.transformers, "attention", wraps=tw.attention) as direct,
+    ):
         losses = train("sdpa" if route == "drop-in" else "tilewright")
+    ran = {op: calls.ran for op, calls in tw.torch.report().items()}
+    layer_steps = 2 * len(losses)
+    if route == "drop-in":
+        assert ran["scaled_dot_product_attention"] == 2 * layer_steps  # Forward and backward.
+        assert ran["mm"] >= 3 * 7 * layer_steps  # Seven weights, and two gradients for each.
+    else:
+        assert (direct.call_count, ran) == (layer_steps, {})
     assert expected[-1] < expected[0] / 4
     assert losses == pytest.approx(expected, rel=1e-3)

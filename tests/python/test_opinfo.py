@@ -31,6 +31,12 @@ def duplicate(value):
     return copy.requires_grad_(value.requires_grad)
 
 
+def widen(value):
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return value
+    return value.detach().double().requires_grad_(value.requires_grad)
+
+
 def outcome(function, arguments, in_place):
     """The result and the gradients, or the error."""
     first, args, kwargs = arguments = tree_map(duplicate, arguments)
@@ -40,13 +46,24 @@ def outcome(function, arguments, in_place):
         result = function(first * 1 if in_place and leaves else first, *args, **kwargs)
         if not result.requires_grad:
             return [result]
-        weights = torch.linspace(-1, 1, result.numel()).view(result.shape).to(result.dtype)
+        # Every dtype holds these exactly.
+        weights = torch.linspace(-1, 1, result.numel()).mul(64).round().div(64)
+        weights = weights.view(result.shape).to(result.dtype)
         return [result, *torch.autograd.grad(result, leaves, weights, allow_unused=True)]
     except Exception as error:
         return type(error), str(error).split("\nException raised from")[0]
 
 
-def compare(function, sample, in_place=False):
+def largest_score(q, k, *_):
+    """A bound on attention's scores."""
+    if not q.numel() or not k.numel():
+        return 0
+    return (
+        q.double().norm(dim=-1).max() * k.double().norm(dim=-1).max() / q.shape[-1] ** 0.5
+    ).item()
+
+
+def compare(function, sample, in_place=False, score=0):
     arguments = (sample.input, sample.args, sample.kwargs)
     expected = outcome(function, arguments, in_place)
     with tw.torch.enabled(only=OVERRIDES, force=True):
@@ -55,16 +72,33 @@ def compare(function, sample, in_place=False):
         assert actual == expected
         return
     assert actual[0].stride() == expected[0].stride()
-    for ours, theirs in zip(actual, expected, strict=True):
+    exact = outcome(function, tree_map(widen, arguments), in_place)
+    for ours, theirs, truth in zip(actual, expected, exact, strict=True):
         if theirs is None or not theirs.is_floating_point() or not theirs.numel():
             torch.testing.assert_close(ours, theirs)
-            continue
-        # PyTorch rounds its partial sums, so the bound follows the largest value.
-        steps = 256 if theirs.dtype == torch.float32 else 16
-        bound = (
-            steps * torch.finfo(theirs.dtype).eps * max(theirs.nan_to_num(0, 0, 0).abs().max(), 1)
-        )
-        torch.testing.assert_close(ours, theirs, atol=float(bound), rtol=0, equal_nan=True)
+        else:
+            assert_as_accurate(ours, theirs, truth, score)
+
+
+def assert_as_accurate(ours, theirs, exact, score=0):
+    """No further from the float64 result than PyTorch is, plus a rounding of the largest value.
+
+    Attention also rounds its scores to float32, and exp makes that error a relative one.
+    """
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    finite = theirs.isfinite() & exact.isfinite()
+    torch.testing.assert_close(ours[~finite], theirs[~finite], equal_nan=True)
+    if finite.any():
+        ours, theirs, exact = (x.detach()[finite] for x in (ours, theirs, exact))
+        unit = torch.finfo(ours.dtype).eps + torch.finfo(torch.float32).eps / 2 * score
+        rounding = unit * exact.abs().max()
+        assert (ours - exact).abs().max() <= (theirs - exact).abs().max() + rounding
+
+
+def test_an_error_of_two_percent_is_caught():
+    exact = torch.linspace(-1, 1, 50, dtype=torch.float64)
+    with pytest.raises(AssertionError):
+        assert_as_accurate((exact * 1.02).bfloat16(), exact.bfloat16(), exact)
 
 
 def test_every_op_has_samples():
@@ -77,7 +111,9 @@ def test_samples_give_the_same_results_and_gradients(info):
     for dtype in info.supported_dtypes("cpu") & set(DTYPES):
         tw.torch.report(reset=True)
         for sample in info.sample_inputs("cpu", dtype, requires_grad=dtype.is_floating_point):
-            compare(info.op, sample)
+            is_attention = op == "scaled_dot_product_attention"
+            score = largest_score(sample.input, *sample.args) if is_attention else 0
+            compare(info.op, sample, score=score)
             # We leave scaled sums to PyTorch, so these samples run again without the factors.
             if [sample.kwargs.pop(name) for name in ("alpha", "beta") if name in sample.kwargs]:
                 compare(info.op, sample)
