@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 from transformers.utils.import_utils import is_tracing
@@ -32,9 +33,9 @@ def is_recording(tensor: Tensor) -> bool:
     """Whether a tracer other than `torch.compile` is at work. It may run on fake tensors."""
     if torch.compiler.is_dynamo_compiling():
         return torch.compiler.is_exporting()
-    return (
-        bool(is_tracing(tensor)) or torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None
-    )
+    if type(tensor) is not Tensor and is_tracing(tensor):  # That call is slow, so spare plain ones.
+        return True
+    return torch.jit.is_tracing() or get_proxy_mode() is not None  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
