@@ -35,6 +35,9 @@ class Expr {
   /// Converts, and rounds, as copy does.
   Expr to(DType dtype) const;
 
+  /// This·factor + bias, computed as scale does.
+  Expr scaled(const Expr& factor, const Expr& bias) const;
+
   struct Node;  ///< Internal.
   const Node& node() const { return *node_; }
 

@@ -1,125 +1,134 @@
-#include "tilewright/attention.hpp"
-
 #include "call.hpp"
-#include "core/view.hpp"
-#include "ops/attention/problem.hpp"
+#include "ops/attention/plans.hpp"
 
 namespace tilewright::python {
 namespace {
 
-// In the order of Options in _attention_options.py.
-AttentionOptions read_options(Call& call, const nb::tuple& given) {
-  std::size_t next = 0;
-  const auto tensor = [&](std::string_view name) {
-    return call.optional_input(name, given[next++]);
-  };
-  const auto real = [&] { return nb::cast<std::optional<double>>(given[next++]); };
-  const auto whole = [&] { return nb::cast<std::optional<int64_t>>(given[next++]); };
-  return {.scale = real(),
-          .biases = {tensor("bias"), tensor("bias")},
-          .mask = tensor("mask"),
-          .causal = static_cast<Causal>(whole().value_or(0)),
-          .window = {whole(), whole()},
-          .softcap = real(),
-          .alibi_slopes = tensor("alibi_slopes"),
-          .sinks = tensor("sinks"),
-          .kv_lengths = tensor("kv_lengths"),
-          .first_position = whole(),
-          .q_offsets = tensor("q_offsets"),
-          .kv_offsets = tensor("kv_offsets"),
-          .page_table = tensor("page_table")};
+// Null if no option of that name may be a list.
+std::optional<TensorView>* listed_option(AttentionOptions& options, std::string_view name) {
+  if (name == "alibi_slopes") return &options.alibi_slopes;
+  if (name == "sinks") return &options.sinks;
+  if (name == "kv_lengths") return &options.kv_lengths;
+  if (name == "q_offsets") return &options.q_offsets;
+  if (name == "kv_offsets") return &options.kv_offsets;
+  return name == "page_table" ? &options.page_table : nullptr;
+}
+
+AttentionOptions read_options(Call& call, nb::handle given) {
+  AttentionOptions options;
+  for (const auto [key, value] : nb::cast<nb::dict>(given)) {
+    if (value.is_none()) continue;
+    const auto name = nb::cast<std::string_view>(key);
+    if (auto* tensor = listed_option(options, name)) {
+      *tensor = call.listed(name, value, name == "alibi_slopes" || name == "sinks");
+    } else if (name == "bias" || name == "second_bias") {
+      options.biases[name == "bias" ? 0 : 1] = call.input("bias", value);
+    } else if (name == "mask") {
+      options.mask = call.input(name, value);
+    } else if (name == "scale" || name == "softcap") {
+      (name == "scale" ? options.scale : options.softcap) = call.real(name, value);
+    } else if (name == "left" || name == "right") {
+      (name == "left" ? options.window.left : options.window.right) = call.integer("window", value);
+    } else if (name == "first_position") {
+      options.first_position = call.integer(name, value);
+    } else if (name == "causal") {
+      options.causal = call.choice<Causal>(name, value, {"", "bottom_right", "top_left"});
+    } else {
+      call.fail<TypeError>("there is no option named ", name);
+    }
+  }
+  return options;
 }
 
 // `lse` is a tensor to write to, or whether one is wanted.
-nb::object call_attention(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& given,
+nb::object call_attention(Call& call, nb::handle q, nb::handle k, nb::handle v, nb::handle options,
                           nb::handle lse, nb::handle out) {
-  Call call("attention");
+  if (torch::is_tensor(q)) call.allow_gradients();
   const TensorView queries = call.input("q", q);
   const TensorView keys = call.input("k", k);
   const TensorView values = call.input("v", v);
-  AttentionOptions options = read_options(call, given);
-  const Dims shape = attention_shape(queries, keys, values, options);
-  const Result result = call.output(out, shape, queries.dtype);
-  std::optional<Result> sums;
-  if (!lse.is(Py_False)) {
-    sums = call.output(lse.is(Py_True) ? nb::none() : lse, drop_last(shape, 1), DType::f32);
-    options.lse = sums->view;
+  AttentionOptions read = read_options(call, options);
+  const Out result = call.out(out);
+  if (call.needs_gradient()) {
+    nb::dict named;
+    named["q"] = q, named["k"] = k, named["v"] = v;
+    named["options"] = options, named["lse"] = lse, named["out"] = out;
+    return record("attention_with_gradient", named);
   }
-  call.run([&](Context& on) { attention(queries, keys, values, result.view, options, on); });
-  if (!sums) return call.finish(result);
-  return nb::make_tuple(call.finish(result), call.finish(*sums));
+  if (!lse.is_none() && !PyBool_Check(lse.ptr())) read.lse = call.target("lse", lse);
+  return call.run(plan_attention(queries, keys, values, read, result, lse.is(Py_True), context()));
 }
 
-// `wanted` has an entry like attention's `lse` for each of q, k, v, the two biases and the sinks.
-nb::object call_backward(nb::handle grad_out, nb::handle q, nb::handle k, nb::handle v,
-                         nb::handle out, nb::handle lse, nb::handle grad_lse,
-                         const nb::tuple& given, const nb::tuple& wanted) {
-  Call call("attention_backward");
+// `wanted` maps names to a tensor to write to, or None. The result maps them to the gradients,
+// leaving out those of absent and quantised arguments.
+nb::object call_backward(Call& call, nb::handle grad_out, nb::handle q, nb::handle k, nb::handle v,
+                         nb::handle out, nb::handle lse, nb::handle grad_lse, nb::handle options,
+                         nb::handle wanted) {
   const TensorView gradient = call.input("grad_out", grad_out);
   const TensorView queries = call.input("q", q);
   const TensorView keys = call.input("k", k);
   const TensorView values = call.input("v", v);
   const TensorView forward = call.input("out", out);
   const auto lse_gradient = call.optional_input("grad_lse", grad_lse);
-  AttentionOptions options = read_options(call, given);
-  options.lse = call.input("lse", lse);
+  AttentionOptions read = read_options(call, options);
+  read.lse = call.input("lse", lse);
 
-  const AttentionGradients arguments{queries, keys, values, options.biases, options.sinks};
-  AttentionGradients gradients;
-  std::array<std::optional<Result>, 6> results;
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    const nb::handle target = wanted[i];
-    const auto& argument = *all_of(arguments)[i];
-    if (target.is(Py_False) || !argument || !is_floating(argument->dtype)) continue;
-    results[i] =
-        call.output_like(target.is(Py_True) ? nb::none() : target, *argument, argument->dtype);
-    *all_of(gradients)[i] = results[i]->view;
+  static constexpr std::array kNames{"q", "k", "v", "bias", "second_bias", "sinks"};
+  const std::array<std::optional<TensorView>, kNames.size()> arguments{
+      queries, keys, values, read.biases[0], read.biases[1], read.sinks};
+  const auto targets = nb::cast<nb::dict>(wanted);
+  WantedGradients outs;
+  for (std::size_t i = 0; i < kNames.size(); ++i) {
+    if (!arguments[i] || !is_floating(arguments[i]->dtype) || !targets.contains(kNames[i]))
+      continue;
+    outs[i].emplace(call.out(targets[kNames[i]]));
   }
-  call.run([&](Context& on) {
-    attention_backward(gradient, queries, keys, values, forward, gradients, options, lse_gradient,
-                       on);
-  });
-  nb::list objects;
-  for (const auto& result : results) objects.append(result ? call.finish(*result) : nb::none());
-  return nb::tuple(objects);
+  Plan plan = plan_attention_backward(gradient, queries, keys, values, forward, read, lse_gradient,
+                                      outs, context());
+  nb::object results = call.run_for_tuple(plan);
+  if (nb::isinstance<Refusal>(results)) return results;
+  nb::dict named;
+  for (std::size_t i = 0; i < kNames.size(); ++i) {
+    if (outs[i]) named[kNames[i]] = results[named.size()];
+  }
+  return named;
 }
 
-nb::object call_append(nb::handle k, nb::handle v, nb::handle k_pages, nb::handle v_pages,
-                       nb::handle page_table, nb::handle kv_lengths, nb::handle q_offsets) {
-  Call call("append_kv");
+nb::object call_append(Call& call, nb::handle k, nb::handle v, nb::handle k_pages,
+                       nb::handle v_pages, nb::handle page_table, nb::handle kv_lengths,
+                       nb::handle q_offsets) {
   const TensorView keys = call.input("k", k);
   const TensorView values = call.input("v", v);
-  const Result key_pages = call.target("k_pages", k_pages);
-  const Result value_pages = call.target("v_pages", v_pages);
-  const TensorView table = call.input("page_table", page_table);
-  const TensorView lengths = call.input("kv_lengths", kv_lengths);
-  const auto offsets = call.optional_input("q_offsets", q_offsets);
-  call.run([&](Context& on) {
-    append_kv(keys, values, key_pages.view, value_pages.view, table, lengths, offsets, on);
-  });
-  return nb::make_tuple(call.finish(key_pages), call.finish(value_pages));
+  const TensorView key_pages = call.target("k_pages", k_pages);
+  const TensorView value_pages = call.target("v_pages", v_pages);
+  const TensorView table = call.listed("page_table", page_table);
+  const TensorView lengths = call.listed("kv_lengths", kv_lengths);
+  std::optional<TensorView> offsets;
+  if (!q_offsets.is_none()) offsets = call.listed("q_offsets", q_offsets);
+  return call.run(
+      plan_append_kv(keys, values, key_pages, value_pages, table, lengths, offsets, context()));
 }
 
-nb::object call_merge(const nb::tuple& outs, const nb::tuple& lses) {
-  Call call("merge_attention");
+nb::object call_merge(Call& call, nb::handle outs, nb::handle lses) {
   std::vector<TensorView> out_views;
   std::vector<TensorView> lse_views;
-  for (const nb::handle part : outs) out_views.push_back(call.input("outs", part));
-  for (const nb::handle part : lses) lse_views.push_back(call.input("lses", part));
+  const nb::tuple held_outs(outs);
+  const nb::tuple held_lses(lses);
+  for (const nb::handle part : held_outs) out_views.push_back(call.input("outs", part));
+  for (const nb::handle part : held_lses) lse_views.push_back(call.input("lses", part));
   if (out_views.empty()) call.fail<ValueError>("outs must not be empty");
-  const Result out = call.output(nb::none(), out_views[0].sizes, out_views[0].dtype);
-  const Result lse = call.output(nb::none(), drop_last(out_views[0].sizes, 1), DType::f32);
-  call.run([&](Context& on) { merge_attention(out_views, lse_views, out.view, lse.view, on); });
-  return nb::make_tuple(call.finish(out), call.finish(lse));
+  return call.run(plan_merge_attention(out_views, lse_views, {}, {}, context()));
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  define(module, "attention", call_attention);
-  define(module, "attention_backward", call_backward);
-  define(module, "append_kv", call_append);
-  define(module, "merge_attention", call_merge);
+  define(module, "attention", call_attention, "q", "k", "v", "options", "lse", "out");
+  define(module, "attention_backward", call_backward, "grad_out", "q", "k", "v", "out", "lse",
+         "grad_lse", "options", "wanted");
+  define(module, "append_kv", call_append, "k", "v", "k_pages", "v_pages", "page_table",
+         "kv_lengths", "q_offsets");
+  define(module, "merge_attention", call_merge, "outs", "lses");
 }
 
 }  // namespace tilewright::python

@@ -2,9 +2,8 @@
 
 #include <atomic>
 
-#include "core/loop_nest.hpp"
 #include "core/workspace.hpp"
-#include "ops/arguments.hpp"
+#include "layout.hpp"
 #include "result_pool.hpp"
 
 namespace tilewright::python {
@@ -15,7 +14,7 @@ class HostExecutor final : public Executor {
  public:
   int concurrency() const override {
     const int chosen = limit;
-    return chosen > 0 ? chosen : pool_for(1).concurrency();
+    return chosen > 0 ? chosen : inherited_concurrency();
   }
 
   void parallel_for(int count, Task task, void* data) override {
@@ -25,6 +24,12 @@ class HostExecutor final : public Executor {
   std::atomic<int> limit = 0;
 
  private:
+  // A forked child cannot use PyTorch's pool, but it keeps to PyTorch's number of threads.
+  static int inherited_concurrency() {
+    const int host = torch::thread_count();
+    return host > 0 ? host : default_executor().concurrency();
+  }
+
   static Executor& pool_for(int threads) {
     Executor* host = torch::executor();
     return host != nullptr && host->concurrency() >= threads ? *host : default_executor();
@@ -45,111 +50,55 @@ void limit_threads(int count) {
   host_executor.limit = count;
 }
 
-TensorView Call::view_of(std::string_view name, nb::handle object, bool is_output) {
-  if (numpy::is_array(object)) return numpy::view({op_, name}, object);
-  const bool is_torch = torch::is_tensor(object);
-  if (!is_torch && owned::is_tensor(object)) return nb::cast<owned::Tensor&>(object).view;
-  if (!is_torch && quantized::is_quantized(object)) {
-    const nb::handle bytes = owners_.emplace_back(quantized::bytes_of(object));
-    if (first_.is(object)) first_ = bytes;
-    return quantized::view({op_, name}, object, view_of(name, bytes, is_output));
-  }
+nb::object Call::allocate_on_host(TensorView& layout, bool is_torch) {
+  TensorView view = layout;
+  // NumPy lends the memory for other libraries too, and has no bfloat16 of its own.
+  if (importer_.is_valid() && view.dtype == DType::bf16) view.dtype = DType::i16;
+  const int64_t bytes = element_count(view.sizes) * size_of(view.dtype);
   nb::object owner;
-  const TensorView view = is_torch ? torch::view({op_, name}, object, is_output, owner)
-                                   : dlpack::view({op_, name}, object, owner);
-  if (owner.is_valid()) owners_.push_back(std::move(owner));
-  if (is_torch && view.device != Device{}) stream_ = torch::current_stream(view.device);
-  if (!is_torch && view.device != Device{}) foreign_device_ = view.device;
-  return view;
-}
-
-TensorView Call::input(std::string_view name, nb::handle object) {
-  if (first_.is_valid()) return view_of(name, object, false);
-  first_ = object;
-  const TensorView view = view_of(name, object, false);
-  device_ = view.device;
-  return view;
-}
-
-std::optional<TensorView> Call::optional_input(std::string_view name, nb::handle object) {
-  return object.is_none() ? std::nullopt : std::optional(input(name, object));
-}
-
-std::optional<Scalar> to_scalar(std::string_view op, nb::handle object) {
-  if (PyBool_Check(object.ptr())) return object.is(Py_True);
-  if (PyLong_Check(object.ptr())) {
-    int overflow = 0;
-    const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
-    if (overflow != 0) fail<ValueError>(op, "an integer must fit in int64, got a larger one");
-    return value;
+  if (bytes >= kSmallestPooledResult && caller_ == Caller::user) {
+    owner = take_result_memory(bytes, view.storage);
   }
-  if (PyFloat_CheckExact(object.ptr())) return PyFloat_AS_DOUBLE(object.ptr());
-  if (numpy::is_scalar(object)) return to_scalar(op, object.attr("item")());
-  return std::nullopt;
+  const auto create = [&] { return (is_torch ? torch::create : numpy::create)(view, owner); };
+  nb::object fresh;
+  try {
+    fresh = create();
+  } catch (const std::bad_alloc&) {
+    empty_result_pool();
+    fresh = create();
+  }
+  layout.storage =
+      is_torch ? torch::data_of(fresh) : numpy::view({op_, "the result"}, fresh).storage;
+  advise_huge_pages(layout.storage, owner.is_valid() ? 0 : bytes);
+  return fresh;
 }
 
-Operand Call::operand(std::string_view name, nb::handle object) {
-  if (const auto number = to_scalar(op_, object)) return *number;
-  return input(name, object);
-}
-
-Scalar Call::scalar(std::string_view name, nb::handle object) const {
-  const auto number = to_scalar(op_, object);
-  if (!number)
-    fail<TypeError>(name, " must be a plain number, got ", nb::inst_name(object).c_str());
-  return *number;
-}
-
-Result Call::target(std::string_view name, nb::handle object) {
-  return {view_of(name, object, true), nb::borrow(object), false};
-}
-
-Result Call::output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides) {
-  if (!out.is_none()) return target("out", out);
-  Arguments(op_).shape("the result", sizes);
-  if (is_quantized(dtype)) {
+nb::object Call::allocate(TensorView& layout) {
+  if (is_quantized(layout.dtype)) {
     // The object is the bytes alone.
-    Dims bytes = sizes;
-    bytes[sizes.size() - 1] *= size_of(dtype);
-    Result result = output(out, bytes, DType::u8);
-    result.view = {result.view.storage, 0, dtype, device_, sizes, contiguous_strides(sizes)};
-    return result;
+    TensorView bytes = quantized::as_bytes(layout);
+    nb::object fresh = allocate(bytes);
+    layout.storage = bytes.storage;
+    return fresh;
   }
-
   const bool is_torch = first_.is_valid() && torch::is_tensor(first_);
   const bool is_owned = first_.is_valid() && !is_torch && owned::is_tensor(first_);
   if (first_.is_valid() && !is_torch && !is_owned && !numpy::is_array(first_)) {
     if (nb::object importer = dlpack::importer_for(first_); !importer.is_none())
       importer_ = importer;
   }
-  TensorView view{nullptr, 0,     dtype,
-                  device_, sizes, strides != nullptr ? *strides : contiguous_strides(sizes)};
-  if (is_owned || (!is_torch && device_ != Device{})) {
-    nb::object fresh = owned::create(view);
-    return {nb::cast<owned::Tensor&>(fresh).view, std::move(fresh), true};
+  // A transform would wrap the fresh tensor, though no argument is wrapped.
+  if (is_torch && caller_ == Caller::user && torch::is_transforming())
+    throw torch::MustBeRecorded();
+  if (is_owned || (!is_torch && layout.device != Device{})) {
+    nb::object fresh = owned::create(layout);
+    layout.storage = nb::cast<owned::Tensor&>(fresh).view.storage;
+    return fresh;
   }
-  if (device_ != Device{}) {
-    nb::object fresh = torch::create(view, {});
-    view.storage = torch::data_of(fresh);
-    return {view, std::move(fresh), true};
-  }
-  // NumPy lends the memory for other libraries too, and has no bfloat16 of its own.
-  if (importer_.is_valid() && dtype == DType::bf16) view.dtype = DType::i16;
-  const int64_t bytes = element_count(sizes) * size_of(dtype);
-  nb::object owner;
-  if (bytes >= kSmallestPooledResult && !torch::BelowAutograd::is_active) {
-    owner = take_result_memory(bytes, view.storage);
-  }
-  nb::object fresh = (is_torch ? torch::create : numpy::create)(view, owner);
-  view.storage = is_torch ? torch::data_of(fresh) : numpy::view({op_, "the result"}, fresh).storage;
-  view.dtype = dtype;
-  advise_huge_pages(view.storage, owner.is_valid() ? 0 : bytes);
-  return {view, std::move(fresh), true};
-}
-
-Result Call::output_like(nb::handle out, const TensorView& source, DType dtype) {
-  const Dims strides = strides_like(source.sizes, std::array{&source});
-  return output(out, source.sizes, dtype, &strides);
+  if (layout.device == Device{}) return allocate_on_host(layout, is_torch);
+  nb::object fresh = torch::create(layout, {});
+  layout.storage = torch::data_of(fresh);
+  return fresh;
 }
 
 // A DLPack producer orders its work only with the default stream, and may reuse the memory as soon
@@ -159,17 +108,64 @@ void Call::wait_for_foreign_tensors(Context& own, void* stream) const {
   synchronize(foreign_device_, own);
 }
 
-nb::object Call::finish(const Result& result) const {
+nb::object Call::hand_over(const Result& result, nb::object object) const {
+  const bool has_blocks = is_quantized(result.view.dtype);
   if (result.is_fresh && importer_.is_valid()) {
-    const bool is_ready = is_quantized(result.view.dtype) || device_ != Device{};
-    return importer_(is_ready ? result.object : dlpack::export_view(result.view, result.object));
+    const bool is_ready = has_blocks || device_ != Device{};
+    return importer_(is_ready ? object : dlpack::export_view(result.view, object));
   }
-  if (!result.is_fresh) {
-    const bool has_blocks = is_quantized(result.view.dtype);
-    const nb::object written = has_blocks ? quantized::bytes_of(result.object) : result.object;
+  if (!result.is_fresh && caller_ == Caller::user) {
+    const nb::object written = has_blocks ? quantized::bytes_of(object) : object;
     if (torch::is_tensor(written)) torch::mark_written(written);
   }
-  return result.object;
+  return object;
+}
+
+nb::object Call::refuse(const Refusal& refusal) const {
+  if (caller_ == Caller::drop_in) return nb::cast(refusal);
+  set_error(refusal);
+  throw nb::python_error();
+}
+
+std::optional<Refusal> Call::try_run(Plan& plan) const {
+  std::optional<Refusal> refusal;
+  try {
+    on_context([&](Context& on) { refusal = plan.try_run(on); });
+  } catch (const Error& error) {
+    if (typeid(error) == typeid(Error)) throw;
+    if (device_ == Device{}) return Refusal::of(error);
+    // A GPU reports the fault of an earlier op, which says nothing against this one.
+    set_error(Refusal::of(error));
+    throw nb::python_error();
+  }
+  return refusal;
+}
+
+nb::object Call::finish(Plan& plan, bool as_tuple) {
+  if (plan.refusal()) return refuse(*plan.refusal());
+  const std::span<const Result> results = plan.results();
+  std::array<nb::object, kMaxFusedTensors> objects;
+  std::size_t next_target = 0;
+  for (const Result& result : results) {
+    nb::object& object = objects.at(result.number);
+    if (!result.is_fresh) {
+      object = nb::borrow(targets_[next_target++]);
+    } else if (is_dry_) {
+      object = layout_of(result);
+    } else {
+      TensorView layout = result.view;
+      layout.storage = nullptr;
+      object = allocate(layout);
+      plan.place(result.number, layout.storage);
+    }
+  }
+  if (!is_dry_) {
+    if (const auto refusal = try_run(plan)) return refuse(*refusal);
+  }
+  if (results.size() == 1 && !as_tuple) return hand_over(results[0], std::move(objects[0]));
+  nb::list handed;
+  for (const Result& result : results) handed.append(hand_over(result, objects[result.number]));
+  return nb::tuple(handed);
 }
 
 }  // namespace tilewright::python

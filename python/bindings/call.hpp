@@ -7,8 +7,11 @@
 
 #include <vector>
 
+#include "core/float_mode.hpp"
 #include "frameworks.hpp"
-#include "tilewright/scalar.hpp"
+#include "interpreter.hpp"
+#include "ops/plan.hpp"
+#include "tilewright/expression.hpp"
 
 namespace tilewright::python {
 
@@ -21,46 +24,78 @@ void limit_threads(int count);
 // Empty unless the object is a Python or NumPy number.
 std::optional<Scalar> to_scalar(std::string_view op, nb::handle object);
 
-// A tensor that an op writes, and the Python object that holds it.
-struct Result {
-  TensorView view;
-  nb::object object;
-  bool is_fresh;
+// The dtype that name_of calls so.
+DType dtype_named(std::string_view op, nb::handle name);
+
+// Who calls an op. The extension has each op once for each of them.
+enum class Caller : std::uint8_t {
+  user,
+  custom_op,  // PyTorch's dispatcher: autograd and any tracer have seen the call.
+  drop_in,    // Likewise. Results must own their memory, and a refusal is returned, not raised.
 };
 
-// One call of an op from Python. It keeps alive all that its views point into.
+// One call of an op from Python. It reads the arguments, keeps alive all that their views point
+// into, and runs the plan.
 class Call {
  public:
-  explicit Call(std::string_view op) : op_(op) { torch::look_for_module(); }
+  explicit Call(std::string_view op, Caller caller = Caller::user) : op_(op), caller_(caller) {
+    torch::look_for_module();
+  }
 
-  // The first input decides the kind of fresh results.
+  std::string_view op() const { return op_; }
+  // For a binding that serves several ops.
+  void rename(std::string_view op) { op_ = op; }
+
+  // The first input decides the kind of fresh results. Read it before any other argument.
   TensorView input(std::string_view name, nb::handle object);
   std::optional<TensorView> optional_input(std::string_view name, nb::handle object);
+  // A tensor, or a list of numbers.
+  TensorView listed(std::string_view name, nb::handle object, bool as_floats = false);
   Operand operand(std::string_view name, nb::handle object);
+
+  // A tensor that the op writes. Read these in the order of the plan's results.
+  TensorView target(std::string_view name, nb::handle object);
+  Out out(nb::handle object) { return object.is_none() ? Out() : target("out", object); }
+
   Scalar scalar(std::string_view name, nb::handle object) const;
+  double real(std::string_view name, nb::handle object) const;
+  // Clamped to what int64 can hold; the op then checks its range.
+  int64_t integer(std::string_view name, nb::handle object) const;
+  std::optional<int64_t> optional_integer(std::string_view name, nb::handle object) const;
 
-  // An argument that the op writes.
-  Result target(std::string_view name, nb::handle object);
+  // The enumerator whose name is given. `names` lists them in order, with "" for None.
+  template <class Enum>
+  Enum choice(std::string_view name, nb::handle object,
+              std::initializer_list<std::string_view> names) const {
+    return static_cast<Enum>(position_of(name, object, names));
+  }
 
-  // `out` itself unless it is None, and otherwise a fresh tensor: row-major, or with these strides.
-  Result output(nb::handle out, const Dims& sizes, DType dtype, const Dims* strides = nullptr);
+  // From here on, an argument may require grad. The binding must then look at needs_gradient().
+  void allow_gradients() { allows_gradients_ = true; }
+  bool needs_gradient() const { return needs_gradient_; }
 
-  // A fresh result is like `source` in shape and in the order of its axes.
-  Result output_like(nb::handle out, const TensorView& source, DType dtype);
+  // Whether the tensors are Layouts, so that results are too and nothing runs.
+  bool is_dry() const { return is_dry_; }
 
-  // Runs op(context) without the GIL.
-  template <class Op>
-  void run(const Op& op) const {
+  // Allocates the fresh results and runs the plan. Returns the result, or a tuple of several.
+  nb::object run(Plan& plan) { return finish(plan, false); }
+  nb::object run(Plan&& plan) { return finish(plan, false); }
+  // The same with a tuple of any number.
+  nb::object run_for_tuple(Plan& plan) { return finish(plan, true); }
+
+  // A fresh tensor of the first input's kind. It sets the layout's storage.
+  nb::object allocate(TensorView& layout);
+
+  // Runs work(context) without the GIL.
+  template <class Work>
+  void on_context(const Work& work) const {
     const nb::gil_scoped_release release;
     Context& own = context();
     wait_for_foreign_tensors(own, nullptr);
     own.set_stream(stream_);
-    op(own);
+    work(own);
     wait_for_foreign_tensors(own, stream_);
   }
-
-  // The object to return, once the op has run.
-  nb::object finish(const Result& result) const;
 
   template <class ErrorType, class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
@@ -69,25 +104,64 @@ class Call {
 
  private:
   TensorView view_of(std::string_view name, nb::handle object, bool is_output);
+  TensorView view_of_torch(Name name, nb::handle tensor, bool is_output);
+  int position_of(std::string_view name, nb::handle object,
+                  std::initializer_list<std::string_view> names) const;
+  nb::object allocate_on_host(TensorView& layout, bool is_torch);
+  nb::object finish(Plan& plan, bool as_tuple);
+  std::optional<Refusal> try_run(Plan& plan) const;
+  nb::object refuse(const Refusal& refusal) const;
+  nb::object hand_over(const Result& result, nb::object object) const;
   void wait_for_foreign_tensors(Context& own, void* stream) const;
 
+  InFlight in_flight_;
+  DefaultFloatMode mode_;  // Numbers are converted under it too.
   std::string_view op_;
+  Caller caller_;
   nb::handle first_;
   Device device_;           // The first input's.
   Device foreign_device_;   // Of a GPU tensor that is neither PyTorch's nor ours.
   void* stream_ = nullptr;  // PyTorch's, if a CUDA tensor is.
   nb::object importer_;     // Set where fresh results must be handed to a third library.
   std::vector<nb::object> owners_;
+  std::array<nb::handle, kMaxFusedTensors> targets_;
+  std::size_t target_count_ = 0;
+  std::optional<torch::Autograd> autograd_;  // Looked up at the first PyTorch tensor.
+  bool allows_gradients_ = false;
+  bool needs_gradient_ = false;
+  bool is_dry_ = false;
 };
 
-// Binds a function whose arguments are positional and may all be None, and its twin for the
-// PyTorch drop-in.
-template <class... Parameters>
-void define(nb::module_& module, const char* name, nb::object (*function)(Parameters...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...);
-  module.def_submodule("below_autograd")
-      .def(name, function, (static_cast<void>(sizeof(Parameters)), nb::arg().none())...,
-           nb::call_guard<torch::BelowAutograd>());
+// Hands a call to the function that Python has set with set_recorder.
+nb::object record(std::string_view op, const nb::dict& arguments);
+
+// Sets the Python exception of a refusal.
+void set_error(const Refusal& refusal);
+
+// Binds function(call, arguments...) for each kind of caller. Every parameter has a name, and is
+// None by default.
+template <class... Handles, class... Names>
+void define(nb::module_& module, const char* op, nb::object (*function)(Call&, Handles...),
+            Names... names) {
+  const auto bind = [&](nb::module_ scope, Caller caller) {
+    const auto bound = [=](Handles... arguments) -> nb::object {
+      try {
+        Call call(op, caller);
+        return function(call, arguments...);
+      } catch (const torch::MustBeRecorded&) {
+        nb::dict named;
+        ((named[names] = arguments), ...);
+        return record(op, named);
+      } catch (const Error& error) {
+        if (caller != Caller::drop_in) throw;
+        return nb::cast(Refusal::of(error));
+      }
+    };
+    scope.def(op, bound, (nb::arg(names).none() = nb::none())...);
+  };
+  bind(module, Caller::user);
+  bind(module.def_submodule("custom_op"), Caller::custom_op);
+  bind(module.def_submodule("drop_in"), Caller::drop_in);
 }
 
 }  // namespace tilewright::python

@@ -1,9 +1,22 @@
+#include "tilewright/elementwise.hpp"
 #include "call.hpp"
-#include "ops/elementwise/call.hpp"
-#include "tilewright/copy.hpp"
+#include "ops/elementwise/plans.hpp"
 
 namespace tilewright::python {
 namespace {
+
+Op op_named(nb::handle name) {
+  static const auto ops = [] {
+    nb::dict by_name;
+    for (int code = 0; code <= static_cast<int>(Op::where); ++code) {
+      by_name[nb::cast(name_of(static_cast<Op>(code)))] = code;
+    }
+    return by_name.release();
+  }();
+  const nb::handle code = PyDict_GetItem(ops.ptr(), name.ptr());
+  if (!code.is_valid()) fail<ValueError>("apply", "there is no op named ", nb::repr(name).c_str());
+  return static_cast<Op>(PyLong_AsLong(code.ptr()));
+}
 
 std::vector<Operand> to_operands(Call& call, const nb::tuple& arguments) {
   std::vector<Operand> operands;
@@ -13,22 +26,27 @@ std::vector<Operand> to_operands(Call& call, const nb::tuple& arguments) {
   return operands;
 }
 
-Result output_of(Call& call, const ElementwiseCall& elementwise, std::size_t output,
-                 nb::handle out) {
-  if (!out.is_none()) return call.output(out, {}, {});
-  const TensorSpec spec = elementwise.result(output);
-  const Dims strides = elementwise.strides_for(spec.sizes);
-  return call.output(out, spec.sizes, spec.dtype, &strides);
+// `dtype` names that of a fresh result, if it is not the result's own.
+Destination to_destination(Call& call, nb::handle out, nb::handle dtype) {
+  if (!out.is_none()) return call.target("out", out);
+  return dtype.is_none() ? Destination() : dtype_named(call.op(), dtype);
 }
 
-nb::object evaluate_one(std::string_view name, std::span<const GraphNode> nodes,
-                        std::span<const int> outputs, const nb::tuple& arguments, nb::handle out) {
-  Call call(name);
+nb::object evaluate(Call& call, const Fused& expression, std::span<const Operand> inputs,
+                    std::span<const Destination> outputs, bool as_tuple = false) {
+  const ElementwiseCall described{call.op(), expression, inputs, outputs};
+  const auto run = [&](Plan& plan) { return as_tuple ? call.run_for_tuple(plan) : call.run(plan); };
+  if (!call.is_dry()) return run(*KeptPlan(described, context()));
+  // The shapes in a kept plan follow the arguments of an earlier call.
+  Plan plan = plan_elementwise(described, context());
+  return run(plan);
+}
+
+nb::object evaluate_one(Call& call, const Fused& expression, const nb::tuple& arguments,
+                        nb::handle out) {
   const std::vector<Operand> inputs = to_operands(call, arguments);
-  ElementwiseCall elementwise(name, nodes, outputs, inputs);
-  const Result result = output_of(call, elementwise, 0, out);
-  call.run([&](Context& on) { elementwise.run({&result.view, 1}, on); });
-  return call.finish(result);
+  const Destination destination = to_destination(call, out, nb::none());
+  return evaluate(call, expression, inputs, {&destination, 1});
 }
 
 // While tilewright.fuse traces a function, ops are given expressions and build larger ones.
@@ -41,6 +59,7 @@ bool is_tracing(const nb::tuple& arguments) {
 }
 
 Expr to_expression(nb::handle object) {
+  const DefaultFloatMode mode;
   if (nb::isinstance<Expr>(object)) return nb::cast<Expr>(object);
   if (const auto number = to_scalar("fuse", object)) return *number;
   fail<TypeError>("fuse", "the function may use only its arguments and plain numbers, got ",
@@ -54,121 +73,88 @@ std::vector<Expr> to_expressions(const nb::tuple& objects, nb::handle out) {
   return expressions;
 }
 
-nb::object call_op(int code, const nb::tuple& arguments, nb::handle out) {
-  const auto op = static_cast<Op>(code);
-  const SingleOpGraph graph(op, arguments.size());
-  if (!is_tracing(arguments)) {
-    return evaluate_one(name_of(op), graph.nodes(), graph.outputs(), arguments, out);
-  }
+nb::object call_op(Call& call, nb::handle name, nb::handle operands, nb::handle out) {
+  const Op op = op_named(name);
+  const nb::tuple arguments(operands);
+  if (is_tracing(arguments)) return nb::cast(fold(op, to_expressions(arguments, out)));
+  call.rename(name_of(op));
+  return evaluate_one(call, expression_of(op, arguments.size()), arguments, out);
+}
+
+nb::object call_clamp(Call& call, nb::handle x, nb::handle low, nb::handle high, nb::handle out) {
+  const nb::tuple arguments = nb::make_tuple(x, low, high);
+  if (!is_tracing(arguments)) return evaluate_one(call, clamp_expression(), arguments, out);
   const std::vector<Expr> operands = to_expressions(arguments, out);
-  const auto rest = operands.begin() + arity_of(op);
-  Expr result(op, {operands.begin(), rest});
-  for (auto next = rest; next != operands.end(); ++next) result = Expr(op, {result, *next});
-  return nb::cast(result);
+  return nb::cast(clamp(operands[0], operands[1], operands[2]));
 }
 
-nb::object call_clamp(const nb::tuple& arguments, nb::handle out) {
-  if (is_tracing(arguments)) {
-    const std::vector<Expr> operands = to_expressions(arguments, out);
-    return nb::cast(clamp(operands.at(0), operands.at(1), operands.at(2)));
+nb::object call_scale(Call& call, nb::handle x, nb::handle factor, nb::handle bias, nb::handle out,
+                      nb::handle dtype) {
+  if (nb::isinstance<Expr>(x)) {
+    const std::vector<Expr> operands = to_expressions(nb::make_tuple(x, factor, bias), out);
+    return nb::cast(operands[0].scaled(operands[1], operands[2]));
   }
-  const Fused::Graph& graph = clamp_expression().graph();
-  return evaluate_one("clamp", graph.nodes, graph.outputs, arguments, out);
+  const std::array<Operand, 3> inputs{call.input("x", x), call.scalar("factor", factor),
+                                      call.scalar("bias", bias)};
+  const Destination destination = to_destination(call, out, dtype);
+  return evaluate(call, scale_expression(), inputs, {&destination, 1});
 }
 
-nb::object call_fused(const Fused& fused, const nb::tuple& arguments, const nb::tuple& outs) {
-  const Fused::Graph& graph = fused.graph();
-  if (outs.size() != graph.outputs.size()) {
-    fail<ValueError>("fuse", "out must hold ", graph.outputs.size(), " tensors, got ", outs.size());
+// `outs` and `dtypes` are None, or have an entry for each output.
+nb::object call_fused(Call& call, nb::handle expression, nb::handle inputs, nb::handle outs,
+                      nb::handle dtypes) {
+  const auto& fused = nb::cast<const Fused&>(expression);
+  const std::size_t count = fused.graph().outputs.size();
+  if (!outs.is_none() && nb::len(outs) != count) {
+    call.fail<ValueError>("out must hold ", count, " tensors, got ", nb::len(outs));
   }
-  Call call("fuse");
-  const std::vector<Operand> inputs = to_operands(call, arguments);
-  ElementwiseCall elementwise("fuse", graph.nodes, graph.outputs, inputs);
-  std::vector<Result> results;
-  std::vector<TensorView> views(outs.size());
-  for (std::size_t i = 0; i < outs.size(); ++i) {
-    views[i] = results.emplace_back(output_of(call, elementwise, i, outs[i])).view;
+  const nb::tuple arguments(inputs);
+  const std::vector<Operand> operands = to_operands(call, arguments);
+  std::vector<Destination> destinations(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto entry = [i](nb::handle all) {
+      return all.is_none() ? nb::none() : nb::object(all[i]);
+    };
+    destinations[i] = to_destination(call, entry(outs), entry(dtypes));
   }
-  call.run([&](Context& on) { elementwise.run(views, on); });
-  nb::list objects;
-  for (const Result& result : results) objects.append(call.finish(result));
-  return nb::tuple(objects);
+  return evaluate(call, fused, operands, destinations, true);
 }
 
-// Each input is a number, or a tensor's (dtype, rank).
-nb::list result_dtypes(const Fused& fused, const nb::tuple& inputs) {
-  static constexpr double kStandIn = 0;
-  std::vector<Operand> operands;
-  for (const nb::handle input : inputs) {
-    if (const auto number = to_scalar("fuse", input)) {
-      operands.emplace_back(*number);
-      continue;
-    }
-    Dims ones;
-    while (ones.size() < nb::cast<int>(input[1])) ones.push_back(1);
-    operands.emplace_back(view(&kStandIn, static_cast<DType>(nb::cast<int>(input[0])), ones));
+nb::object describe_node(const GraphNode& node) {
+  using Kind = GraphNode::Kind;
+  const int first = node.arguments[0];
+  const Scalar& number = node.constant;
+  if (node.kind == Kind::input) return nb::make_tuple("input", first);
+  if (node.kind == Kind::cast) return nb::make_tuple("cast", first, name_of(node.dtype));
+  if (node.kind == Kind::constant) {
+    if (is_floating(number.dtype())) return nb::make_tuple("constant", number.real());
+    if (number.dtype() == DType::boolean) return nb::make_tuple("constant", number.integer() != 0);
+    return nb::make_tuple("constant", number.integer());
   }
-  nb::list names;
-  for (const TensorSpec& result : fused.results(operands)) names.append(name_of(result.dtype));
-  return names;
+  nb::list call;
+  call.append(node.kind == Kind::scale ? "scale" : name_of(node.op));
+  for (int i = 0; i < arity_of(node); ++i) call.append(node.arguments[i]);
+  return call;
 }
 
 // The nodes as [kind or op, arguments...], and the numbers of the outputs.
 nb::tuple describe(const Fused& fused) {
   nb::list nodes;
-  for (const GraphNode& node : fused.graph().nodes) {
-    const int a = node.arguments[0];
-    const Scalar& number = node.constant;
-    if (node.kind == GraphNode::Kind::input) {
-      nodes.append(nb::make_tuple("input", a));
-    } else if (node.kind == GraphNode::Kind::cast) {
-      nodes.append(nb::make_tuple("cast", a, name_of(node.dtype)));
-    } else if (node.kind == GraphNode::Kind::apply) {
-      nb::list call;
-      call.append(name_of(node.op));
-      for (int i = 0; i < arity_of(node.op); ++i) call.append(node.arguments[i]);
-      nodes.append(call);
-    } else if (is_floating(number.dtype())) {
-      nodes.append(nb::make_tuple("constant", number.real()));
-    } else {
-      const bool is_bool = number.dtype() == DType::boolean;
-      nodes.append(nb::make_tuple(
-          "constant", is_bool ? nb::cast(number.integer() != 0) : nb::cast(number.integer())));
-    }
-  }
+  for (const GraphNode& node : fused.graph().nodes) nodes.append(describe_node(node));
   return nb::make_tuple(nodes, fused.graph().outputs);
 }
 
-// The shape that holds a tensor's values in another dtype.
-Dims sizes_as(const Call& call, const TensorView& from, DType dtype) {
-  if (is_quantized(from.dtype) == is_quantized(dtype)) return from.sizes;
-  if (from.rank() == 0 || row_length(from) % kBlockValues != 0) {
-    call.fail<ValueError>("x must have rows of a multiple of 32 values, got ", from.sizes);
-  }
-  return append(drop_last(from.sizes, 1),
-                {row_length(from) / (is_quantized(dtype) ? kBlockValues : 1)});
+nb::object call_copy(Call& call, nb::handle src, nb::handle out) {
+  const TensorView source = call.input("src", src);
+  return call.run(plan_copy(source, call.out(out), context()));
 }
 
-nb::object call_copy(nb::handle source, std::optional<int> code, nb::handle out) {
-  Call call(code ? "cast" : "copy");
-  const TensorView from = call.input(code ? "x" : "src", source);
-  const DType dtype = code ? static_cast<DType>(*code) : from.dtype;
-  const Dims sizes = sizes_as(call, from, dtype);
-  const Result result = code && sizes == from.sizes ? call.output_like(out, from, dtype)
-                                                    : call.output(out, sizes, dtype);
-  if (code) Arguments("cast", Quantized::allowed).output("out", result.view, dtype, sizes);
-  call.run([&](Context& on) { copy(from, result.view, on); });
-  return call.finish(result);
-}
-
-nb::object call_scale(nb::handle x, nb::handle factor, nb::handle bias, nb::handle out) {
-  Call call("scale");
-  const TensorView from = call.input("x", x);
-  const Scalar times = call.scalar("factor", factor);
-  const Scalar plus = call.scalar("bias", bias);
-  const Result result = call.output_like(out, from, scale_dtype(from.dtype, times, plus));
-  call.run([&](Context& on) { scale(from, times, plus, result.view, on); });
-  return call.finish(result);
+nb::object call_cast(Call& call, nb::handle x, nb::handle dtype, nb::handle out) {
+  const DType wanted = dtype_named("cast", dtype);
+  if (nb::isinstance<Expr>(x))
+    return nb::cast(to_expressions(nb::make_tuple(x), out)[0].to(wanted));
+  const TensorView source = call.input("x", x);
+  return call.run(plan_cast(source, wanted, call.out(out), context()));
 }
 
 }  // namespace
@@ -176,27 +162,19 @@ nb::object call_scale(nb::handle x, nb::handle factor, nb::handle bias, nb::hand
 void bind_elementwise(nb::module_& module) {
   nb::class_<Expr>(module, "Expr")
       .def_static("input", &Expr::input)
-      .def_static("constant", to_expression)
-      .def("cast", [](const Expr& self, int dtype) { return self.to(static_cast<DType>(dtype)); });
+      .def_static("constant", to_expression);
   nb::class_<Fused>(module, "Fused")
       .def("__init__",
            [](Fused* self, const nb::tuple& outputs) {
              new (self) Fused(to_expressions(outputs, nb::none()));
            })
-      .def("result_dtypes", result_dtypes)
-      .def("describe", describe)
-      .def("run", call_fused);
-  module.def("op_codes", [] {
-    nb::dict codes;
-    for (int code = 0; code <= static_cast<int>(Op::where); ++code) {
-      codes[nb::cast(name_of(static_cast<Op>(code)))] = code;
-    }
-    return codes;
-  });
-  define(module, "apply", call_op);
-  define(module, "clamp", call_clamp);
-  define(module, "copy", call_copy);
-  define(module, "scale", call_scale);
+      .def("describe", describe);
+  define(module, "apply", call_op, "op", "operands", "out");
+  define(module, "clamp", call_clamp, "x", "low", "high", "out");
+  define(module, "scale", call_scale, "x", "factor", "bias", "out", "dtype");
+  define(module, "fuse", call_fused, "expression", "inputs", "outs", "dtypes");
+  define(module, "copy", call_copy, "src", "out");
+  define(module, "cast", call_cast, "x", "dtype", "out");
 }
 
 }  // namespace tilewright::python

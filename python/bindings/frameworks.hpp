@@ -19,11 +19,6 @@ inline constexpr std::array kDTypes{DType::f32, DType::f16,    DType::bf16, DTyp
                                     DType::i32, DType::f64,    DType::i16,  DType::i8,
                                     DType::u8,  DType::boolean};
 
-// A tensor requires grad. Ops that have a gradient catch this and go through autograd.
-struct GradientError : NotImplementedError {
-  using NotImplementedError::NotImplementedError;
-};
-
 // An argument of an op, for error messages.
 struct Name {
   std::string_view op;
@@ -44,6 +39,8 @@ bool is_array(nb::handle object);
 bool is_scalar(nb::handle object);
 TensorView view(Name name, nb::handle array);
 nb::object create(const TensorView& layout, nb::handle owner);
+// An array of the numbers in a nested list. With no numbers to go by, it holds integers.
+nb::object from_list(nb::handle list, bool as_floats);
 }  // namespace numpy
 
 namespace owned {
@@ -59,6 +56,8 @@ namespace quantized {
 bool is_quantized(nb::handle object);
 nb::object bytes_of(nb::handle object);
 TensorView view(Name name, nb::handle object, TensorView bytes);
+// The bytes of a fresh, row-major tensor of blocks.
+TensorView as_bytes(const TensorView& blocks);
 }  // namespace quantized
 
 namespace dlpack {
@@ -74,16 +73,33 @@ nb::object export_view(const TensorView& view, nb::handle owner);
 
 // PyTorch is never imported or linked here. It is used once the program has imported it.
 namespace torch {
-// While one lives, this thread's calls are PyTorch's own kernels. Autograd has seen their
-// arguments, and their results must own their memory.
-struct BelowAutograd {
-  BelowAutograd() { is_active = true; }
-  ~BelowAutograd() { is_active = false; }
-  inline static thread_local bool is_active = false;
+// Thrown for a call that has to go through PyTorch's dispatcher, as a custom op: something watches
+// it, or a tensor is only a wrapper.
+struct MustBeRecorded {};
+
+// Autograd's state during one call.
+class Autograd {
+ public:
+  Autograd();
+  // Whether the tensor requires grad, and that is enabled. It refuses a forward-mode tangent.
+  bool tracks(Name name, nb::handle tensor) const;
+
+ private:
+  bool has_dual_level_;
 };
 
 bool is_tensor(nb::handle object);
-TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner);
+// Of no subclass.
+bool is_plain_tensor(nb::handle object);
+// A SymInt, or the like.
+bool is_symbolic(nb::handle object);
+// Whether a tracer or a dispatch mode expects to see every op.
+bool is_observed();
+// Whether a transform of torch.func is running.
+bool is_transforming();
+// A wrapper is refused, unless the call `may_be_recorded`.
+TensorView view(Name name, nb::handle tensor, bool is_output, bool may_be_recorded,
+                nb::object& owner);
 nb::object create(const TensorView& layout, nb::handle owner);
 void* data_of(nb::handle tensor);
 // The cudaStream_t that PyTorch's ops on a device go to now, or null.
@@ -94,6 +110,8 @@ void mark_written(nb::handle tensor);
 void look_for_module();
 // PyTorch's thread pool, or null. It needs no GIL.
 Executor* executor();
+// Its size, even in a forked child, or 0. Likewise.
+int thread_count();
 }  // namespace torch
 
 }  // namespace tilewright::python

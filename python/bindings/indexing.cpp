@@ -1,112 +1,97 @@
 #include "call.hpp"
-#include "ops/arguments.hpp"
-#include "ops/indexing/problem.hpp"
+#include "ops/indexing/plans.hpp"
 
 namespace tilewright::python {
 namespace {
 
-// Runs op(out, context), where out is like x.
-template <class Op>
-nb::object update(Call& call, const TensorView& x, nb::handle out, const Op& op) {
-  const Result result = call.output_like(out, x, x.dtype);
-  call.run([&](Context& on) { op(result.view, on); });
-  return call.finish(result);
-}
-
-nb::object call_gather(nb::handle x, int64_t dim, nb::handle index, nb::handle out) {
-  Call call("gather");
+template <auto PlanSelection>
+nb::object call_selection(Call& call, nb::handle x, nb::handle dim, nb::handle index,
+                          nb::handle out) {
   const TensorView table = call.input("x", x);
   const TensorView indices = call.input("index", index);
-  const Result result = call.output(out, indices.sizes, table.dtype);
-  call.run([&](Context& on) {
-    (result.is_fresh ? gather_fresh : gather)(table, dim, indices, result.view, on);
-  });
-  return call.finish(result);
+  return call.run(
+      PlanSelection(table, call.integer("dim", dim), indices, call.out(out), context()));
 }
 
-nb::object call_index_select(nb::handle x, int64_t dim, nb::handle index, nb::handle out) {
-  Call call("index_select");
-  const TensorView table = call.input("x", x);
-  const TensorView indices = call.input("index", index);
-  const Result result = call.output(out, index_select_shape(table, dim, indices), table.dtype);
-  call.run([&](Context& on) { index_select(table, dim, indices, result.view, on); });
-  return call.finish(result);
-}
-
-nb::object call_scatter(nb::handle x, int64_t dim, nb::handle index, nb::handle src, int reduce,
-                        nb::handle out) {
-  Call call("scatter");
+nb::object call_scatter(Call& call, nb::handle x, nb::handle dim, nb::handle index, nb::handle src,
+                        nb::handle reduce, nb::handle out) {
   const TensorView table = call.input("x", x);
   const TensorView indices = call.input("index", index);
   const Operand values = call.operand("src", src);
-  return update(call, table, out, [&](const TensorView& to, Context& on) {
-    scatter(table, dim, indices, values, to, static_cast<Reduce>(reduce), on);
-  });
+  const auto how =
+      call.choice<Reduce>("reduce", reduce, {"", "sum", "prod", "mean", "amin", "amax"});
+  return call.run(plan_scatter(table, call.integer("dim", dim), indices, values, how, call.out(out),
+                               context()));
 }
 
-nb::object call_index_update(bool adds, nb::handle x, int64_t dim, nb::handle index, nb::handle src,
-                             nb::handle out) {
-  Call call(adds ? "index_add" : "index_copy");
+template <auto PlanUpdate>
+nb::object call_update(Call& call, nb::handle x, nb::handle dim, nb::handle index, nb::handle src,
+                       nb::handle out) {
   const TensorView table = call.input("x", x);
   const TensorView indices = call.input("index", index);
   const TensorView values = call.input("src", src);
-  return update(call, table, out, [&](const TensorView& to, Context& on) {
-    (adds ? index_add : index_copy)(table, dim, indices, values, to, on);
-  });
+  return call.run(
+      PlanUpdate(table, call.integer("dim", dim), indices, values, call.out(out), context()));
 }
 
-nb::object call_select_scatter(nb::handle x, nb::handle src, int64_t dim, int64_t index,
-                               nb::handle out) {
-  Call call("select_scatter");
+nb::object call_select_scatter(Call& call, nb::handle x, nb::handle src, nb::handle dim,
+                               nb::handle index, nb::handle out) {
   const TensorView whole = call.input("x", x);
   const TensorView part = call.input("src", src);
-  return update(call, whole, out, [&](const TensorView& to, Context& on) {
-    select_scatter(whole, part, dim, index, to, on);
-  });
+  return call.run(plan_select_scatter(whole, part, call.integer("dim", dim),
+                                      call.integer("index", index), call.out(out), context()));
 }
 
-nb::object call_slice_scatter(nb::handle x, nb::handle src, int64_t dim,
-                              std::optional<int64_t> start, std::optional<int64_t> end,
-                              int64_t step, nb::handle out) {
-  Call call("slice_scatter");
+nb::object call_slice_scatter(Call& call, nb::handle x, nb::handle src, nb::handle dim,
+                              nb::handle start, nb::handle end, nb::handle step, nb::handle out) {
   const TensorView whole = call.input("x", x);
   const TensorView part = call.input("src", src);
-  return update(call, whole, out, [&](const TensorView& to, Context& on) {
-    slice_scatter(whole, part, dim, {start, end, step}, to, on);
-  });
+  const Slice slice{call.optional_integer("start", start), call.optional_integer("end", end),
+                    call.integer("step", step)};
+  return call.run(
+      plan_slice_scatter(whole, part, call.integer("dim", dim), slice, call.out(out), context()));
 }
 
-// The backward pass if there is a gradient.
-nb::object call_nll_loss(nb::handle grad_output, nb::handle x, nb::handle target, nb::handle weight,
-                         int64_t ignore_index, int reduction, nb::handle out) {
-  Call call(grad_output.is_none() ? "nll_loss" : "nll_loss_backward");
-  const auto gradient = call.optional_input("grad_output", grad_output);
+NllLossOptions read_loss_options(Call& call, nb::handle weight, nb::handle ignore_index,
+                                 nb::handle reduction) {
+  return {call.optional_input("weight", weight), call.integer("ignore_index", ignore_index),
+          call.choice<LossReduction>("reduction", reduction, {"none", "mean", "sum"})};
+}
+
+nb::object call_nll_loss(Call& call, nb::handle x, nb::handle target, nb::handle weight,
+                         nb::handle ignore_index, nb::handle reduction, nb::handle out) {
   const TensorView scores = call.input("x", x);
   const TensorView classes = call.input("target", target);
-  const NllLossOptions options{call.optional_input("weight", weight), ignore_index,
-                               static_cast<LossReduction>(reduction)};
-  if (gradient) {
-    return update(call, scores, out, [&](const TensorView& to, Context& on) {
-      Arguments("nll_loss_backward").output("out", to, scores.dtype, scores.sizes);
-      nll_loss_backward(*gradient, classes, to, options, on);
-    });
-  }
-  const bool is_reduced = options.reduction != LossReduction::none;
-  const Result result = call.output(out, is_reduced ? Dims{} : classes.sizes, scores.dtype);
-  call.run([&](Context& on) { nll_loss(scores, classes, result.view, options, on); });
-  return call.finish(result);
+  const NllLossOptions options = read_loss_options(call, weight, ignore_index, reduction);
+  return call.run(plan_nll_loss(scores, classes, options, call.out(out), context()));
+}
+
+nb::object call_nll_loss_backward(Call& call, nb::handle grad_output, nb::handle x,
+                                  nb::handle target, nb::handle weight, nb::handle ignore_index,
+                                  nb::handle reduction, nb::handle out) {
+  const TensorView gradient = call.input("grad_output", grad_output);
+  const TensorView scores = call.input("x", x);
+  const TensorView classes = call.input("target", target);
+  const NllLossOptions options = read_loss_options(call, weight, ignore_index, reduction);
+  return call.run(
+      plan_nll_loss_backward(gradient, scores, classes, options, call.out(out), context()));
 }
 
 }  // namespace
 
 void bind_indexing(nb::module_& module) {
-  define(module, "gather", call_gather);
-  define(module, "index_select", call_index_select);
-  define(module, "scatter", call_scatter);
-  define(module, "index_update", call_index_update);
-  define(module, "select_scatter", call_select_scatter);
-  define(module, "slice_scatter", call_slice_scatter);
-  define(module, "nll_loss", call_nll_loss);
+  define(module, "gather", call_selection<plan_gather>, "x", "dim", "index", "out");
+  define(module, "index_select", call_selection<plan_index_select>, "x", "dim", "index", "out");
+  define(module, "scatter", call_scatter, "x", "dim", "index", "src", "reduce", "out");
+  define(module, "index_copy", call_update<plan_index_copy>, "x", "dim", "index", "src", "out");
+  define(module, "index_add", call_update<plan_index_add>, "x", "dim", "index", "src", "out");
+  define(module, "select_scatter", call_select_scatter, "x", "src", "dim", "index", "out");
+  define(module, "slice_scatter", call_slice_scatter, "x", "src", "dim", "start", "end", "step",
+         "out");
+  define(module, "nll_loss", call_nll_loss, "x", "target", "weight", "ignore_index", "reduction",
+         "out");
+  define(module, "nll_loss_backward", call_nll_loss_backward, "grad_output", "x", "target",
+         "weight", "ignore_index", "reduction", "out");
 }
 
 }  // namespace tilewright::python

@@ -1,34 +1,26 @@
-#include "tilewright/matmul.hpp"
-
 #include "call.hpp"
+#include "ops/matmul/plans.hpp"
 
 namespace tilewright::python {
 namespace {
 
-nb::object call_matmul(nb::handle a, nb::handle b, nb::handle out) {
-  Call call("matmul");
+nb::object call_matmul(Call& call, nb::handle a, nb::handle b, nb::handle out) {
   const TensorView left = call.input("a", a);
-  const TensorView right = call.input("b", b);
-  const Result result = call.output(out, matmul_shape(left, right), left.dtype);
-  call.run([&](Context& on) { matmul(left, right, result.view, on); });
-  return call.finish(result);
+  return call.run(plan_matmul(left, call.input("b", b), call.out(out), context()));
 }
 
-nb::object call_linear(nb::handle x, nb::handle weight, nb::handle bias, nb::handle out) {
-  Call call("linear");
+nb::object call_linear(Call& call, nb::handle x, nb::handle weight, nb::handle bias,
+                       nb::handle out) {
   const TensorView rows = call.input("x", x);
-  const TensorView weights = call.input("weight", weight);
-  const auto added = call.optional_input("bias", bias);
-  const Result result = call.output(out, linear_shape(rows, weights), rows.dtype);
-  call.run([&](Context& on) { linear(rows, weights, added, result.view, on); });
-  return call.finish(result);
+  return call.run(plan_linear(rows, call.input("weight", weight), call.optional_input("bias", bias),
+                              call.out(out), context()));
 }
 
 }  // namespace
 
 void bind_matmul(nb::module_& module) {
-  define(module, "matmul", call_matmul);
-  define(module, "linear", call_linear);
+  define(module, "matmul", call_matmul, "a", "b", "out");
+  define(module, "linear", call_linear, "x", "weight", "bias", "out");
 }
 
 }  // namespace tilewright::python

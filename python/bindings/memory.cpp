@@ -4,6 +4,7 @@
 
 #include "call.hpp"
 #include "core/view.hpp"
+#include "layout.hpp"
 #include "ops/arguments.hpp"
 #include "tilewright/copy.hpp"
 
@@ -24,10 +25,6 @@ nb::object create(const TensorView& layout) {
 namespace {
 
 using Owned = owned::Tensor;
-
-Dims to_dims(const std::vector<int64_t>& values) {
-  return {values.data(), values.data() + values.size()};
-}
 
 Owned permute(Owned self, const std::vector<int64_t>& axes) {
   const TensorView before = self.view;
@@ -80,42 +77,41 @@ Owned index(Owned self, nb::handle key) {
   return self;
 }
 
-nb::tuple to_tuple(const Dims& dims) {
-  return nb::tuple(nb::cast(std::vector(dims.begin(), dims.end())));
-}
-
-nb::object call_empty(const std::vector<int64_t>& shape, int dtype, std::string_view device) {
+nb::object call_empty(const std::vector<int64_t>& shape, nb::handle dtype,
+                      std::string_view device) {
   const Dims sizes = to_dims(shape);
-  return owned::create({nullptr, 0, static_cast<DType>(dtype), parse_device(device), sizes,
+  return owned::create({nullptr, 0, dtype_named("empty", dtype), parse_device(device), sizes,
                         contiguous_strides(sizes)});
 }
 
 void call_synchronize(std::string_view name) {
   const Device device = parse_device(name);
-  torch::look_for_module();
+  const Call call("synchronize");
   void* stream = torch::current_stream(device);
-  const nb::gil_scoped_release release;
-  for (void* each : {stream, static_cast<void*>(nullptr)}) {
-    context().set_stream(each);
-    synchronize(device, context());
-  }
+  call.on_context([&](Context& on) {
+    for (void* each : {stream, static_cast<void*>(nullptr)}) {
+      on.set_stream(each);
+      synchronize(device, on);
+    }
+  });
 }
 
-nb::object call_to(nb::handle x, std::string_view name) {
-  Call call("to");
+nb::object call_to(Call& call, nb::handle x, nb::handle destination) {
   const TensorView source = call.input("x", x);
   call_synchronize(name_of(source.device));
-  const Device device = parse_device(name);
+  const Device device = parse_device(nb::cast<std::string_view>(destination));
   if (device == Device{}) {
+    Arguments("to").shape("the result", source.sizes);
+    TensorView result{
+        nullptr, 0, source.dtype, device, source.sizes, contiguous_strides(source.sizes)};
     // A call with no input gives a NumPy array.
-    Call on_host("to");
-    const Result result = on_host.output(nb::none(), source.sizes, source.dtype);
-    call.run([&](Context& on) { copy(to(source, device, on), result.view, on); });
-    return result.object;
+    nb::object array = Call("to").allocate(result);
+    call.on_context([&](Context& on) { copy(to(source, device, on), result, on); });
+    return array;
   }
   std::optional<Tensor> moved;
-  call.run([&](Context& on) { moved = to(source, device, on); });
-  if (device == source.device) call_synchronize(name);
+  call.on_context([&](Context& on) { moved = to(source, device, on); });
+  if (device == source.device) call_synchronize(name_of(device));
   return nb::cast(Owned{*moved, *moved});
 }
 
@@ -153,7 +149,7 @@ void bind_memory(nb::module_& module) {
                       self.view.device, ")");
       });
   module.def("empty", call_empty);
-  module.def("to", call_to, nb::arg().none(), nb::arg());
+  define(module, "to", call_to, "x", "device");
   module.def("synchronize", call_synchronize);
 }
 

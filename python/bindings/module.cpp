@@ -1,4 +1,5 @@
 #include "call.hpp"
+#include "core/element.hpp"
 #include "tilewright/system.hpp"
 
 namespace tilewright::python {
@@ -6,35 +7,57 @@ namespace tilewright::python {
 void bind_attention(nb::module_& module);
 void bind_elementwise(nb::module_& module);
 void bind_indexing(nb::module_& module);
+void bind_layout(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 namespace {
 
+PyObject* recorder = nullptr;  // Never freed: the interpreter may be gone by then.
+
+nb::handle exception_type(const Refusal& refusal) {
+  return std::array{PyExc_ValueError, PyExc_TypeError, PyExc_IndexError,
+                    PyExc_NotImplementedError}[static_cast<int>(refusal.kind)];
+}
+
 void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
-  } catch (const ValueError& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
-  } catch (const TypeError& error) {
-    PyErr_SetString(PyExc_TypeError, error.what());
-  } catch (const IndexError& error) {
-    PyErr_SetString(PyExc_IndexError, error.what());
-  } catch (const NotImplementedError& error) {
-    PyErr_SetString(PyExc_NotImplementedError, error.what());
+  } catch (const torch::MustBeRecorded&) {
+    PyErr_SetString(PyExc_NotImplementedError, "PyTorch cannot trace this call");
+  } catch (const Error& error) {
+    if (typeid(error) == typeid(Error)) throw;  // No refusal, but a failure: a RuntimeError.
+    set_error(Refusal::of(error));
   }
+}
+
+void bind_calls(nb::module_& module) {
+  nb::class_<Refusal>(module, "Refusal")
+      .def_prop_ro("kind",
+                   [](const Refusal& self) {
+                     return std::array{"value", "type", "index",
+                                       "unsupported"}[static_cast<int>(self.kind)];
+                   })
+      .def_ro("message", &Refusal::message);
+  module.def("set_recorder", [](nb::handle function) { recorder = function.inc_ref().ptr(); });
+  module.def("in_default_float_mode", [](const nb::callable& function, nb::handle argument) {
+    const DefaultFloatMode mode;
+    return function(argument);
+  });
 }
 
 void bind_system(nb::module_& module) {
   module.def("version", version);
   module.def("cpu_targets", cpu_targets);
-  module.def("dtype_codes", [] {
-    nb::dict codes;
-    for (int code = 0; code <= static_cast<int>(DType::q4_0); ++code) {
-      codes[nb::cast(name_of(static_cast<DType>(code)))] = code;
+  module.def("cpu_features", cpu_features);
+  module.def("dtypes", [] {
+    nb::dict sizes;
+    for (int code = 0; is_known(static_cast<DType>(code)); ++code) {
+      const auto dtype = static_cast<DType>(code);
+      sizes[nb::cast(name_of(dtype))] = nb::make_tuple(values_in(dtype), size_of(dtype));
     }
-    return codes;
+    return sizes;
   });
   module.def("devices", [] {
     nb::list names;
@@ -56,6 +79,15 @@ void bind_system(nb::module_& module) {
 }
 
 }  // namespace
+
+nb::object record(std::string_view op, const nb::dict& arguments) {
+  return nb::handle(recorder)(op, arguments);
+}
+
+void set_error(const Refusal& refusal) {
+  PyErr_SetString(exception_type(refusal).ptr(), refusal.message.c_str());
+}
+
 }  // namespace tilewright::python
 
 NB_MODULE(_native, module) {
@@ -63,8 +95,9 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // PyTorch's registries hold our objects until the process ends.
   numpy::initialise();
   nb::register_exception_translator(translate_error);
-  const nb::exception<GradientError> gradient_error(module, "GradientError",
-                                                    PyExc_NotImplementedError);
+  wait_for_calls_at_exit();
+  bind_calls(module);
+  bind_layout(module);
   bind_system(module);
   bind_attention(module);
   bind_elementwise(module);

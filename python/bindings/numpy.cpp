@@ -87,10 +87,25 @@ nb::object create(const TensorView& layout, nb::handle owner) {
   PyObject* array = PyArray_NewFromDescr(&PyArray_Type, encode(layout.dtype), sizes.size(),
                                          shape.data(), byte_strides.data(), layout.storage,
                                          owner.is_valid() ? NPY_ARRAY_WRITEABLE : 0, nullptr);
+  if (array == nullptr && PyErr_ExceptionMatches(PyExc_MemoryError) != 0) {
+    PyErr_Clear();
+    throw std::bad_alloc();
+  }
   if (array == nullptr) throw nb::python_error();
   if (owner.is_valid())
     PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array), owner.inc_ref().ptr());
   return nb::steal(array);
+}
+
+nb::object from_list(nb::handle list, bool as_floats) {
+  const auto convert = [list](PyArray_Descr* type) {
+    PyObject* array = PyArray_FromAny(list.ptr(), type, 0, 0, 0, nullptr);
+    if (array == nullptr) throw nb::python_error();
+    return nb::steal(array);
+  };
+  if (as_floats) return convert(encode(DType::f64));
+  const nb::object array = convert(nullptr);
+  return PyArray_Size(array.ptr()) > 0 ? array : convert(encode(DType::i64));
 }
 
 }  // namespace tilewright::python::numpy

@@ -1,23 +1,24 @@
 // tilewright.Quantized: a tensor of bytes, and the name of the blocks in them.
 
-#include "frameworks.hpp"
+#include "call.hpp"
 
 namespace tilewright::python::quantized {
 
-bool is_quantized(nb::handle object) { return nb::hasattr(object, "_is_quantized"); }
+bool is_quantized(nb::handle object) { return nb::hasattr(object.type(), "_is_quantized"); }
 
 nb::object bytes_of(nb::handle object) { return object.attr("data"); }
 
 TensorView view(Name name, nb::handle object, TensorView bytes) {
-  const bool is_q8 = object.attr("dtype").equal(nb::str("q8_0"));
-  const DType dtype = is_q8 ? DType::q8_0 : DType::q4_0;
+  const DType dtype = dtype_named(name.op, object.attr("dtype"));
   const int64_t block = size_of(dtype);
   const int last = bytes.rank() - 1;
   if (bytes.dtype != DType::u8) name.fail<TypeError>(" must hold uint8, got ", bytes.dtype);
-  bool is_whole = last >= 0 && bytes.offset % block == 0 && bytes.sizes[last] % block == 0 &&
-                  (bytes.strides[last] == 1 || bytes.sizes[last] == 0);
+  // The strides of a tensor with no elements mean nothing.
+  const bool is_empty = std::ranges::count(bytes.sizes, 0) > 0;
+  bool is_whole = last >= 0 && bytes.sizes[last] % block == 0 &&
+                  (is_empty || (bytes.offset % block == 0 && bytes.strides[last] == 1));
   for (int axis = 0; axis < last; ++axis) {
-    is_whole &= bytes.sizes[axis] <= 1 || bytes.strides[axis] % block == 0;
+    is_whole &= is_empty || bytes.sizes[axis] <= 1 || bytes.strides[axis] % block == 0;
   }
   if (!is_whole) {
     name.fail<ValueError>(" must have dense rows that are whole blocks of ", block,
@@ -29,6 +30,12 @@ TensorView view(Name name, nb::handle object, TensorView bytes) {
   bytes.offset /= block;
   bytes.dtype = dtype;
   return bytes;
+}
+
+TensorView as_bytes(const TensorView& blocks) {
+  Dims sizes = blocks.sizes;
+  sizes[sizes.size() - 1] *= size_of(blocks.dtype);
+  return {nullptr, 0, DType::u8, blocks.device, sizes, contiguous_strides(sizes)};
 }
 
 }  // namespace tilewright::python::quantized

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <memory>
+#include <mutex>
 
 #include "core/workspace.hpp"
 
@@ -39,7 +40,9 @@ class Block {
   void* mapping_;
 };
 
-// The newest first. The GIL guards it, and it is never destroyed because results may outlive it.
+std::mutex idle_mutex;
+
+// The newest first. It is never destroyed because results may outlive it.
 std::deque<std::unique_ptr<Block>>& idle_blocks() {
   static auto* const blocks = new std::deque<std::unique_ptr<Block>>;
   return *blocks;
@@ -49,7 +52,7 @@ std::unique_ptr<Block> map_block(int64_t bytes) {
   try {
     return std::make_unique<Block>(bytes);
   } catch (const std::bad_alloc&) {
-    idle_blocks().clear();  // They count against a limit on the address space.
+    empty_result_pool();  // Idle blocks count against a limit on the address space.
     return std::make_unique<Block>(bytes);
   }
 }
@@ -60,6 +63,7 @@ void give_back(void* pointer) noexcept {
   // The system may then take the pages if it is short. For a small block that costs too much time.
   if (block->bytes > 32 * kHugePage) madvise(block->data(), block->bytes, MADV_FREE);
 #endif
+  const std::lock_guard lock(idle_mutex);
   auto& idle = idle_blocks();
   idle.push_front(std::move(block));
   int64_t total = 0;
@@ -70,21 +74,31 @@ void give_back(void* pointer) noexcept {
   idle.resize(kept);
 }
 
-}  // namespace
-
-nanobind::capsule take_result_memory(int64_t bytes, void*& data) {
-  bytes = round_up(bytes, kHugePage);
+// Null if none is of about that size.
+std::unique_ptr<Block> take_idle_block(int64_t bytes) {
+  const std::lock_guard lock(idle_mutex);
   auto& idle = idle_blocks();
   const auto fitting = std::ranges::find_if(idle, [bytes](const auto& block) {
     return block->bytes >= bytes && block->bytes <= bytes + bytes / 4;
   });
-  std::unique_ptr<Block> block;
-  if (fitting != idle.end()) {
-    block = std::move(*fitting);
-    idle.erase(fitting);
-  } else {
-    block = map_block(bytes);
-  }
+  if (fitting == idle.end()) return nullptr;
+  std::unique_ptr<Block> block = std::move(*fitting);
+  idle.erase(fitting);
+  return block;
+}
+
+}  // namespace
+
+void empty_result_pool() {
+  const std::lock_guard lock(idle_mutex);
+  idle_blocks().clear();
+}
+
+nanobind::capsule take_result_memory(int64_t bytes, void*& data) {
+  release_idle_memory = empty_result_pool;
+  bytes = round_up(bytes, kHugePage);
+  std::unique_ptr<Block> block = take_idle_block(bytes);
+  if (!block) block = map_block(bytes);
   data = block->data();
   return {block.release(), give_back};
 }

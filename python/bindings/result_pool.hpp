@@ -13,4 +13,7 @@ inline constexpr std::int64_t kSmallestPooledResult = std::int64_t{4} << 20;
 // Memory on huge pages. When the capsule dies, it is kept for a later result of about that size.
 nanobind::capsule take_result_memory(std::int64_t bytes, void*& data);
 
+// Gives the idle blocks back to the system. It needs no GIL.
+void empty_result_pool();
+
 }  // namespace tilewright::python

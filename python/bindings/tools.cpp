@@ -5,8 +5,7 @@
 #include "call.hpp"
 #include "conformance/conformance.hpp"
 #include "core/view.hpp"
-#include "cpu/target.hpp"
-#include "cpu/threads/parallel.hpp"
+#include "ops/probes.hpp"
 #include "ops/runtime.hpp"
 
 namespace tilewright::python {
@@ -19,23 +18,14 @@ nb::tuple check(const std::string& family, const std::string& device, bool quick
   return nb::make_tuple(report.cases_by_kernel, report.failures);
 }
 
-cpu::Probes probes() { return cpu::active_targets().front().probes(); }
-
-// Returns the floating-point operations done.
-double probe_multiply_add(int64_t rounds, bool bf16) {
-  constexpr int kPieces = 8;
-  std::atomic<double> operations = 0;
-  Call("probe").run([&](Context& on) {
-    const int threads = on.executor().concurrency();
-    const auto probe = bf16 ? probes().multiply_add_bf16 : probes().multiply_add;
-    cpu::run_tasks(on, threads, int64_t{threads} * kPieces,
-                   [&](int64_t, int) { operations += probe(rounds / kPieces); });
-  });
+double call_probe_multiply_add(int64_t rounds, bool bf16) {
+  double operations = 0;
+  Call("probe").on_context([&](Context& on) { operations = probe_multiply_add(rounds, bf16, on); });
   return operations;
 }
 
 // Reads a dense array, and streams it to a second one of the same size unless that is None.
-void probe_memory(nb::handle source, nb::handle destination) {
+void call_probe_memory(nb::handle source, nb::handle destination) {
   Call call("probe");
   const TensorView from = call.input("source", source);
   const auto to = call.optional_input("destination", destination);
@@ -44,12 +34,9 @@ void probe_memory(nb::handle source, nb::handle destination) {
               reinterpret_cast<std::intptr_t>(to->storage) % kCacheLine != 0))) {
     call.fail<ValueError>("expected equal dense vectors that start on cache lines");
   }
-  call.run([&](Context& on) {
-    const int64_t bytes = from.sizes[0] * size_of(from.dtype);
-    cpu::run_ranges(on, on.executor().concurrency(), bytes, kCacheLine, 4, [&](Range some, int) {
-      if (!to) return probes().read(data_of(from) + some.begin, some.size());
-      probes().stream(data_of(from) + some.begin, data_of(*to) + some.begin, some.size());
-    });
+  call.on_context([&](Context& on) {
+    probe_memory(data_of(from), to ? data_of(*to) : nullptr, from.sizes[0] * size_of(from.dtype),
+                 on);
   });
 }
 
@@ -62,8 +49,8 @@ void bind_tools(nb::module_& module) {
     const Device device = parse_device(name);
     return device == Device{} ? 0 : runtime_for("bench", device).busy_seconds(device.index);
   });
-  module.def("probe_multiply_add", probe_multiply_add);
-  module.def("probe_memory", probe_memory, nb::arg(), nb::arg().none());
+  module.def("probe_multiply_add", call_probe_multiply_add);
+  module.def("probe_memory", call_probe_memory, nb::arg(), nb::arg().none());
 }
 
 }  // namespace tilewright::python

@@ -1,20 +1,20 @@
 #include "call.hpp"
 #include "core/view.hpp"
+#include "layout.hpp"
 #include "torch_abi.hpp"
 
 namespace tilewright::python::torch {
 namespace {
 
+nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+bool is_true(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result).is(Py_True);
+}
+
 struct Module {
-  explicit Module(nb::handle torch)
-      : tensor_type(torch.attr("Tensor")),
-        empty_strided(torch.attr("empty_strided")),
-        is_grad_enabled(torch.attr("is_grad_enabled")),
-        increment_version(torch.attr("autograd").attr("graph").attr("increment_version")),
-        to_dlpack(torch.attr("utils").attr("dlpack").attr("to_dlpack")),
-        from_dlpack(torch.attr("from_dlpack")),
-        cpu(torch.attr("device")("cpu")) {
-    forward_ad = torch.attr("autograd").attr("forward_ad");
+  explicit Module(nb::handle module) : torch(nb::borrow(module)) {
     for (const DType dtype : kDTypes)
       dtypes[static_cast<int>(dtype)] = torch.attr(concat(dtype).c_str());
     const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
@@ -23,28 +23,68 @@ struct Module {
           PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
       if (table->major == 1) describe = table->describe;
       // Releases this recent take a tuple here, which spares a Python frame.
-      increment_versions = nb::getattr(torch.attr("_C"), "_increment_version", nb::handle());
+      increment_versions = nb::getattr(core, "_increment_version", nb::handle());
     }
   }
 
-  nb::object tensor_type, empty_strided, is_grad_enabled, increment_version, to_dlpack, from_dlpack,
-      cpu;
-  nb::object forward_ad, increment_versions;
-  nb::object current_level = nb::steal(PyUnicode_InternFromString("_current_level"));
+  nb::object torch;
+  nb::object core = torch.attr("_C");
+  nb::object tensor_type = torch.attr("Tensor");
+  nb::object empty_strided = torch.attr("empty_strided");
+  nb::object is_grad_enabled = torch.attr("is_grad_enabled");
+  nb::object increment_version = torch.attr("autograd").attr("graph").attr("increment_version");
+  nb::object forward_ad = torch.attr("autograd").attr("forward_ad");
+  nb::object to_dlpack = torch.attr("utils").attr("dlpack").attr("to_dlpack");
+  nb::object from_dlpack = torch.attr("from_dlpack");
+  nb::object cpu = torch.attr("device")("cpu");
+  nb::object symbolic_types =
+      nb::make_tuple(torch.attr("SymInt"), torch.attr("SymFloat"), torch.attr("SymBool"));
+  nb::object count_dispatch_modes = core.attr("_len_torch_dispatch_stack");
+  nb::object has_function_mode = core.attr("_is_torch_function_mode_enabled");
+  nb::object is_jit_tracing = core.attr("_is_tracing");
+  nb::object is_transforming = core.attr("_are_functorch_transforms_active");
+  nb::object torch_dispatch = interned("__torch_dispatch__");
+  nb::object no_dispatch = tensor_type.attr(torch_dispatch);
+  nb::object current_level = interned("_current_level");
+  nb::object requires_grad = interned("requires_grad");
+  nb::object is_neg = interned("is_neg");
+  nb::object storage_offset = interned("storage_offset");
+  nb::object increment_versions;
   std::array<nb::object, kDTypes.size()> dtypes;
   decltype(dlpack::ExchangeTable::describe) describe = nullptr;
-  nb::object requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"));
-  nb::object is_neg = nb::steal(PyUnicode_InternFromString("is_neg"));
 };
 
 const Module* module = nullptr;  // Never freed: the interpreter may be gone by then.
 
-nb::object to_tuple(const Dims& dims) {
-  nb::object tuple = nb::steal(PyTuple_New(dims.size()));
-  for (int axis = 0; axis < dims.size(); ++axis) {
-    PyTuple_SET_ITEM(tuple.ptr(), axis, PyLong_FromLongLong(dims[axis]));
+// Whether the tensor stands for another one, which the dispatcher would unwrap.
+bool is_wrapper(nb::handle tensor) {
+  return module->core.attr("_functorch").attr("is_functorch_wrapped_tensor")(tensor).is(Py_True) ||
+         module->torch.attr("_is_functional_tensor")(tensor).is(Py_True);
+}
+
+// A tensor whose storage has no memory gives its offset as its address.
+bool lacks_memory(nb::handle tensor, const TensorView& view) {
+  constexpr std::intptr_t kBeyondAnyOffset = std::intptr_t{1} << 42;
+  const auto address = reinterpret_cast<std::intptr_t>(view.storage);
+  return address < kBeyondAnyOffset && element_count(view.sizes) > 0 &&
+         address == nb::cast<int64_t>(tensor.attr(module->storage_offset)()) * size_of(view.dtype);
+}
+
+// Throws nb::python_error for a tensor that is not dense.
+TensorView describe(Name name, nb::handle tensor, nb::object& owner) {
+  if (module->describe == nullptr) {
+    owner = module->to_dlpack(tensor.attr("detach")());
+    return dlpack::view_capsule(name, owner);
   }
-  return tuple;
+  dlpack::Tensor described;
+  if (module->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+  return dlpack::view(name, described);
+}
+
+[[noreturn]] void refuse_tensor(Name name, nb::handle tensor, bool may_be_recorded,
+                                std::string_view reason) {
+  if (may_be_recorded && is_wrapper(tensor)) throw MustBeRecorded();
+  name.fail<TypeError>(" must be a dense tensor with data: ", reason.substr(0, reason.find('\n')));
 }
 
 }  // namespace
@@ -52,9 +92,11 @@ nb::object to_tuple(const Dims& dims) {
 void look_for_module() {
   if (module != nullptr) return;
   static PyObject* const name = PyUnicode_InternFromString("torch");
-  PyObject* torch = PyDict_GetItem(PyImport_GetModuleDict(), name);
+  const nb::object torch = nb::borrow(PyDict_GetItem(PyImport_GetModuleDict(), name));
+  if (!torch.is_valid() || !nb::hasattr(torch, "compile")) return;
   // Another thread may be half-way through the import.
-  if (torch == nullptr || !nb::hasattr(torch, "compile")) return;
+  const nb::object spec = nb::getattr(torch, "__spec__", nb::none());
+  if (nb::getattr(spec, "_initializing", nb::none()).is(Py_True)) return;
   module = new Module(torch);
   bind_stable_interface();
 }
@@ -64,33 +106,64 @@ bool is_tensor(nb::handle object) {
                                                                    module->tensor_type.ptr()));
 }
 
-TensorView view(Name name, nb::handle tensor, bool is_output, nb::object& owner) {
-  if (!BelowAutograd::is_active && tensor.attr(module->requires_grad).is(Py_True) &&
-      module->is_grad_enabled().is(Py_True)) {
-    name.fail<GradientError>(
-        " requires grad, and this op has no gradient: detach it, or use torch.no_grad()");
-  }
-  if (!BelowAutograd::is_active &&
-      nb::cast<int>(module->forward_ad.attr(module->current_level)) >= 0 &&
+bool is_plain_tensor(nb::handle object) {
+  return module != nullptr && object.type().is(module->tensor_type);
+}
+
+bool is_symbolic(nb::handle object) {
+  return module != nullptr && nb::isinstance(object, module->symbolic_types);
+}
+
+bool is_observed() {
+  if (nb::cast<int>(module->count_dispatch_modes()) > 0) return true;
+  if (is_true(PyObject_CallNoArgs(module->is_jit_tracing.ptr()))) return true;
+  if (!is_true(PyObject_CallNoArgs(module->has_function_mode.ptr()))) return false;
+  // Most function modes, such as a default device, trace nothing.
+  const nb::object key = module->core.attr("DispatchKey").attr("PreDispatch");
+  return module->core.attr("_dispatch_tls_is_dispatch_key_included")(key).is(Py_True);
+}
+
+bool is_transforming() { return is_true(PyObject_CallNoArgs(module->is_transforming.ptr())); }
+
+Autograd::Autograd()
+    : has_dual_level_(nb::cast<int>(module->forward_ad.attr(module->current_level)) >= 0) {}
+
+bool Autograd::tracks(Name name, nb::handle tensor) const {
+  if (has_dual_level_ &&
       !module->forward_ad.attr("unpack_dual")(tensor).attr("tangent").is_none()) {
     name.fail<NotImplementedError>(" has a forward-mode tangent, which no op carries");
   }
-  if (tensor.attr(module->is_neg)().is(Py_True)) {
+  return is_true(PyObject_GetAttr(tensor.ptr(), module->requires_grad.ptr())) &&
+         module->is_grad_enabled().is(Py_True);
+}
+
+TensorView view(Name name, nb::handle tensor, bool is_output, bool may_be_recorded,
+                nb::object& owner) {
+  if (!is_plain_tensor(tensor) &&
+      !tensor.type().attr(module->torch_dispatch).is(module->no_dispatch)) {
+    if (may_be_recorded) throw MustBeRecorded();
+    name.fail<TypeError>(" must be a dense tensor with data, got ", nb::inst_name(tensor).c_str());
+  }
+  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), module->is_neg.ptr()))) {
     if (is_output) name.fail<ValueError>(" must not be a lazily negated view");
     tensor = owner = tensor.attr("resolve_neg")();
   }
-  if (module->describe == nullptr) {
-    owner = module->to_dlpack(tensor.attr("detach")());
-    return dlpack::view_capsule(name, owner);
+  const nb::object held = nb::borrow(tensor);  // `owner` may be replaced.
+  try {
+    const TensorView result = describe(name, tensor, owner);
+    if (!lacks_memory(tensor, result)) return result;
+    if (is_output || !tensor.attr("_is_zerotensor")().is(Py_True)) {
+      refuse_tensor(name, tensor, may_be_recorded, "it has none");
+    }
+    static constexpr std::int64_t kZero = 0;
+    if (result.device == Device{}) {
+      return broadcast_to(tilewright::view(&kZero, result.dtype, {}), result.sizes);
+    }
+    const nb::object zeros = owner = tensor.attr("clone")();
+    return describe(name, zeros, owner);
+  } catch (const nb::python_error& error) {
+    refuse_tensor(name, tensor, may_be_recorded, nb::str(error.value()).c_str());
   }
-  dlpack::Tensor described;
-  if (module->describe(tensor.ptr(), &described) != 0) {
-    const nb::python_error error;
-    const std::string reason = nb::str(error.value()).c_str();
-    name.fail<TypeError>(" must be a dense tensor with data: ",
-                         reason.substr(0, reason.find('\n')));
-  }
-  return dlpack::view(name, described);
 }
 
 nb::object create(const TensorView& layout, nb::handle owner) {
@@ -128,7 +201,6 @@ void* current_stream(Device device) {
 }
 
 void mark_written(nb::handle tensor) {
-  if (BelowAutograd::is_active) return;
   module->increment_versions.is_valid() ? module->increment_versions(nb::make_tuple(tensor))
                                         : module->increment_version(tensor);
 }

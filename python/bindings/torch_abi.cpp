@@ -107,6 +107,8 @@ void bind_stable_interface() {
 
 Executor* executor() { return has_pool && !is_forked_child ? &pool : nullptr; }
 
+int thread_count() { return has_pool ? pool.concurrency() : 0; }
+
 nb::object allocate_directly(const TensorView& layout) {
   return has_allocator ? allocator.allocate(layout) : nb::object();
 }

@@ -6,7 +6,7 @@ Inputs are taken without a copy, and a result is of the first input's kind.
 from importlib import import_module
 from typing import Any
 
-from tilewright import _native
+from tilewright import _dispatch, _native
 from tilewright._attention import attention, merge_attention
 from tilewright._backward import attention_backward
 from tilewright._copy import cast, copy, scale
@@ -128,8 +128,15 @@ __all__ = [
 ]
 
 
+def _import_torch() -> Any:
+    return import_module("tilewright.torch")
+
+
+_dispatch.load_recorder = _import_torch
+
+
 def __getattr__(name: str) -> Any:
     """Imports `tilewright.torch`, and so PyTorch, on first use."""
     if name == "torch":
-        return import_module("tilewright.torch")
+        return _import_torch()
     raise AttributeError(f"module 'tilewright' has no attribute {name!r}")

@@ -7,9 +7,10 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from tilewright import _native
+from tilewright._dispatch import run_while_compiling
 
-_DTYPE_CODES = _native.dtype_codes()
-DTYPE_NAMES = tuple(_DTYPE_CODES)
+# For each dtype's name, the values and the bytes in an element.
+DTYPES = _native.dtypes()
 _DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -24,12 +25,12 @@ T = TypeVar("T", bound=Tensor)
 
 def integer(op: str, name: str, value: Any) -> int:
     """`value` as an int, clamped to what C++ can hold; the op then checks its range."""
-    if type(value) is int and -1000 < value < 1000:  # The usual case, in a third of the time.
-        return value
     try:
-        return max(-(2**63), min(operator.index(value), 2**63 - 1))
+        # torch.compile would tie its graph to the value that operator.index is given.
+        whole: int = value if type(value) is int else operator.index(value)
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, got {value!r}") from None
+    return 2**63 - 1 if whole >= 2**63 else -(2**63) if whole < -(2**63) else whole
 
 
 def choice(op: str, name: str, value: object, choices: tuple[object, ...]) -> int:
@@ -39,24 +40,21 @@ def choice(op: str, name: str, value: object, choices: tuple[object, ...]) -> in
     return choices.index(value)
 
 
-def real(op: str, name: str, value: Any) -> float:
-    if not hasattr(value, "__float__") or getattr(value, "requires_grad", False):
-        raise TypeError(f"{op}: {name} must be a plain number, got {value!r}")
-    return float(value)
-
-
 @lru_cache
 def _numpy_name(dtype: Any) -> str:
     return str(np.dtype(dtype))  # It takes longer than a small op does.
 
 
-def dtype_code(op: str, dtype: Any) -> int:
-    """The native number of a dtype that is NumPy's, PyTorch's or a name."""
+@run_while_compiling
+def _name_of(dtype: Any) -> str:
     is_numpy = isinstance(dtype, (type, np.dtype))
     name = _numpy_name(dtype) if is_numpy else str(dtype).removeprefix("torch.")
-    try:
-        return _DTYPE_CODES[_DTYPE_ALIASES.get(name, name)]
-    except KeyError:
-        raise TypeError(
-            f"{op}: dtype must be one of {', '.join(_DTYPE_CODES)}, got {dtype!r}"
-        ) from None
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def dtype_name(op: str, dtype: Any) -> str:
+    """The extension's name for a dtype that is NumPy's, PyTorch's or a name."""
+    name = _name_of(dtype)
+    if name not in DTYPES:
+        raise TypeError(f"{op}: dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    return name

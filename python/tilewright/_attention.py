@@ -6,19 +6,7 @@ from typing import Any, Literal, overload
 from tilewright._arguments import T, Tensor
 from tilewright._attention_options import Causal, Window, attention_options
 from tilewright._dispatch import native
-from tilewright._native import GradientError
 from tilewright._quantized import Quantized
-
-
-def attend(q: Any, k: Any, v: Any, options: tuple[Any, ...], return_lse: bool, out: Any) -> Any:
-    try:
-        return native(q).attention(q, k, v, options, return_lse, out)
-    except GradientError:
-        if not hasattr(q, "requires_grad"):
-            raise
-    from tilewright.torch import _traced
-
-    return _traced.attention(q, k, v, options, return_lse, out)
 
 
 @overload
@@ -108,7 +96,7 @@ def attention(
     options = attention_options(
         scale, bias, mask, causal, window, softcap, alibi_slopes, sinks, kv_lengths, first_position
     )
-    return attend(q, k, v, options, bool(return_lse), out)
+    return native(q).attention(q, k, v, options, bool(return_lse), out)
 
 
 def merge_attention(outs: Sequence[T], lses: Sequence[Tensor]) -> tuple[T, T]:
@@ -121,5 +109,6 @@ def merge_attention(outs: Sequence[T], lses: Sequence[Tensor]) -> tuple[T, T]:
     Returns:
         The merged result and its log-sum-exp.
     """
-    merged: tuple[T, T] = native(tuple(outs)).merge_attention(tuple(outs), tuple(lses))
+    parts = tuple(outs)
+    merged: tuple[T, T] = native(parts).merge_attention(parts, tuple(lses))
     return merged

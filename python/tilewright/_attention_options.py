@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
-import numpy as np
-
-from tilewright._arguments import Tensor, integer, real
+from tilewright._arguments import Tensor
 
 Causal = bool | Literal["bottom_right", "top_left"]
 Window = tuple[int | None, int | None]
 Integers = Tensor | Sequence[int]
 
-_CAUSAL_CODES: dict[object, int] = {False: 0, True: 1, "bottom_right": 1, "top_left": 2}
+_CAUSAL_NAMES: dict[object, str | None] = {
+    False: None,
+    True: "bottom_right",
+    "bottom_right": "bottom_right",
+    "top_left": "top_left",
+}
 
 
 class ScoreOptions(TypedDict, total=False):
@@ -35,9 +38,9 @@ class AllOptions(ScoreOptions, total=False):
     page_table: Tensor | Sequence[Sequence[int]] | None
 
 
-def _causal_code(causal: object) -> int:
+def _causal_name(causal: object) -> str | None:
     try:
-        return _CAUSAL_CODES[causal]
+        return _CAUSAL_NAMES[causal]
     except (KeyError, TypeError):
         raise ValueError(
             f"attention: causal must be a bool, 'bottom_right' or 'top_left', got {causal!r}"
@@ -52,14 +55,10 @@ def _bias_pair(bias: object) -> tuple[object, ...]:
     return (*bias, None, None)[:2]
 
 
-def _window_sides(window: object) -> tuple[int | None, ...]:
+def _window_sides(window: object) -> Sequence[object]:
     if not isinstance(window, (list, tuple)) or len(window) != 2:
         raise TypeError(f"attention: window must be (left, right), got {window!r}")
-    return tuple(None if side is None else integer("attention", "window", side) for side in window)
-
-
-def as_tensor(values: object) -> object:
-    return np.asarray(values) if isinstance(values, (list, tuple)) else values
+    return window
 
 
 def attention_options(
@@ -76,20 +75,24 @@ def attention_options(
     q_offsets: object = None,
     kv_offsets: object = None,
     page_table: object = None,
-) -> tuple[Any, ...]:
-    """The tuple that the extension reads. It has two entries for bias and two for window."""
-    return (
-        None if scale is None else real("attention", "scale", scale),
-        *((None, None) if bias is None else _bias_pair(bias)),
-        mask,
-        0 if causal is False else _causal_code(causal),
-        *((None, None) if window is None else _window_sides(window)),
-        None if softcap is None else real("attention", "softcap", softcap),
-        None if alibi_slopes is None else as_tensor(alibi_slopes),
-        None if sinks is None else as_tensor(sinks),
-        None if kv_lengths is None else as_tensor(kv_lengths),
-        None if first_position is None else integer("attention", "first_position", first_position),
-        None if q_offsets is None else as_tensor(q_offsets),
-        None if kv_offsets is None else as_tensor(kv_offsets),
-        None if page_table is None else as_tensor(page_table),
-    )
+) -> dict[str, Any]:
+    """The options by the names that the extension reads. None is each one's default."""
+    options = {
+        "scale": scale,
+        "mask": mask,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "kv_lengths": kv_lengths,
+        "first_position": first_position,
+        "q_offsets": q_offsets,
+        "kv_offsets": kv_offsets,
+        "page_table": page_table,
+    }
+    if bias is not None:
+        options["bias"], options["second_bias"] = _bias_pair(bias)
+    if causal is not False:
+        options["causal"] = _causal_name(causal)
+    if window is not None:
+        options["left"], options["right"] = _window_sides(window)
+    return options

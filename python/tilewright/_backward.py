@@ -53,11 +53,13 @@ def attention_backward(
     """
     for name in wanted:
         choice("attention_backward", "wanted", name, _NAMES)
-    flags = tuple(name in wanted for name in ("q", "k", "v", "bias", "bias", "sinks"))
-    grad_q, grad_k, grad_v, first, second, grad_sinks = native(q).attention_backward(
-        grad_out, q, k, v, out, lse, grad_lse, attention_options(**options), flags
+    targets = dict.fromkeys([*wanted, "second_bias"] if "bias" in wanted else wanted)
+    found = native(grad_out).attention_backward(
+        grad_out, q, k, v, out, lse, grad_lse, attention_options(**options), targets
     )
-    bias = options.get("bias")
+    bias, grad_bias = options.get("bias"), found.get("bias")
     if isinstance(bias, (list, tuple)) and "bias" in wanted:
-        first = (first, second)[: len(bias)]
-    return AttentionGradients(grad_q, grad_k, grad_v, first, grad_sinks)
+        grad_bias = (grad_bias, found.get("second_bias"))[: len(bias)]
+    return AttentionGradients(
+        found.get("q"), found.get("k"), found.get("v"), grad_bias, found.get("sinks")
+    )

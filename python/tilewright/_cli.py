@@ -26,6 +26,7 @@ def _info(_: argparse.Namespace) -> int:
         if reason := _native.why_absent(kind):
             print(f"no {kind} device: {reason}")
     print(f"instruction set: {best}" + (f" (also {', '.join(others)})" if others else ""))
+    print(f"CPU features: {', '.join(_native.cpu_features()) or 'none'}")
     print(f"threads: {tw.get_num_threads()}")
     for device in tw.devices():
         variants: dict[str, dict[str, None]] = {}

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from tilewright import _native
-from tilewright._arguments import DTYPE_NAMES, Tensor, dtype_code
+from tilewright._arguments import Tensor, dtype_name
 from tilewright._dispatch import native
-from tilewright._elementwise import add, mul
-from tilewright._quantized import BLOCK_BYTES, Quantized
+from tilewright._native import Expr
+from tilewright._quantized import FORMATS, Quantized
 
 
 def copy(src: Tensor | Quantized, out: Tensor | Quantized | None = None) -> Any:
@@ -14,30 +13,20 @@ def copy(src: Tensor | Quantized, out: Tensor | Quantized | None = None) -> Any:
 
     Floats are rounded once, to nearest even. Conversion to an integer truncates and wraps.
     """
-    result = native(src).copy(src, None, out)
+    result = native(src).copy(src, out)
     return Quantized(result, src.dtype) if out is None and isinstance(src, Quantized) else result
 
 
-def cast(
-    x: Tensor | Quantized | _native.Expr, dtype: Any, *, out: Tensor | Quantized | None = None
-) -> Any:
+def cast(x: Tensor | Quantized | Expr, dtype: Any, *, out: Tensor | Quantized | None = None) -> Any:
     """`x` converted as by `copy` to `dtype`, which is NumPy's, PyTorch's or a name.
 
-    The names "q8_0" and "q4_0" give a `Quantized`.
+    The name of a block format, such as "q8_0", gives a `Quantized`.
     """
-    code = dtype_code("cast", dtype)
-    if isinstance(x, _native.Expr) and out is None:
-        return x.cast(code)
-    result = native(x).copy(x, code, out)
-    name: Any = DTYPE_NAMES[code]
-    return Quantized(result, name) if out is None and name in BLOCK_BYTES else result
+    name = dtype_name("cast", dtype)
+    result = native(x).cast(x, name, out)
+    return Quantized(result, name) if out is None and name in FORMATS else result
 
 
-def scale(
-    x: Tensor | _native.Expr, factor: float, bias: float = 0.0, *, out: Tensor | None = None
-) -> Any:
+def scale(x: Tensor | Expr, factor: float, bias: float = 0.0, *, out: Tensor | None = None) -> Any:
     """x * factor + bias. `out` may have any dtype; the result is converted as by `copy`."""
-    if isinstance(x, _native.Expr):
-        has_bias = isinstance(bias, _native.Expr) or bias != 0
-        return add(mul(x, factor), bias, out=out) if has_bias else mul(x, factor, out=out)
     return native(x).scale(x, factor, bias, out)

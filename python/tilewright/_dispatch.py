@@ -1,11 +1,40 @@
-"""Chooses between calling the extension and recording a custom op for torch.compile."""
+"""Chooses between calling the extension and recording the call for PyTorch.
+
+The extension notices by itself when PyTorch has to see a call, and passes it to `_record`. Only
+torch.compile, which reads Python code instead of running it, has to be looked for here.
+"""
 
 import sys
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tilewright import _native
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The package says how to load the recorder, which then puts itself here.
+load_recorder: Any = None
+recorder: Any = None
+
+
+def run_while_compiling(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing PyTorch."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_compiling
+def _need_recorder() -> None:
+    if recorder is None:
+        load_recorder()
+
+
+def _record(op: str, arguments: dict[str, Any]) -> Any:
+    _need_recorder()
+    return recorder.record(op, arguments)
+
+
+_native.set_recorder(_record)
 
 
 def native(inputs: object) -> Any:
@@ -14,11 +43,10 @@ def native(inputs: object) -> Any:
     `inputs` is the call's first tensor, or a tuple of operands.
     """
     torch = sys.modules.get("torch")
-    if torch is None or not torch.compiler.is_compiling():
+    try:
+        if torch is None or not torch.compiler.is_dynamo_compiling():
+            return _native
+    except AttributeError:  # Another thread is importing it.
         return _native
-    values = inputs if isinstance(inputs, tuple) else (inputs,)
-    if any(isinstance(value, (np.ndarray, _native.Expr)) for value in values):
-        return _native
-    from tilewright.torch import _traced
-
-    return _traced
+    _need_recorder()
+    return recorder.functions_for(inputs)

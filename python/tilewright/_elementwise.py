@@ -7,10 +7,9 @@ from typing import Any, Literal, Protocol
 
 from tilewright._arguments import Tensor
 from tilewright._dispatch import native
-from tilewright._native import Expr, op_codes
+from tilewright._native import Expr
 
 Operand = Tensor | Expr | float
-OP_CODES = op_codes()
 
 
 class _Unary(Protocol):
@@ -28,7 +27,7 @@ def _name(function: Any, name: str, doc: str) -> None:
 
 def _unary(name: str, doc: str) -> _Unary:
     def op(x: Operand, *, out: Tensor | None = None) -> Any:
-        return native(x).apply(OP_CODES[name], (x,), out)
+        return native(x).apply(name, (x,), out)
 
     _name(op, name, doc)
     return op
@@ -36,7 +35,7 @@ def _unary(name: str, doc: str) -> _Unary:
 
 def _binary(name: str, doc: str) -> _Binary:
     def op(a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
-        return native((a, b)).apply(OP_CODES[name], (a, b), out)
+        return native((a, b)).apply(name, (a, b), out)
 
     _name(op, name, doc)
     return op
@@ -68,13 +67,13 @@ ge = _binary("ge", "a >= b, as bool.")
 def add(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> Any:
     """The sum of two to eight operands, from the left, in one pass and rounded once."""
     operands = (a, b, *more) if more else (a, b)
-    return native(operands).apply(OP_CODES["add"], operands, out)
+    return native(operands).apply("add", operands, out)
 
 
 def mul(a: Operand, b: Operand, *more: Operand, out: Tensor | None = None) -> Any:
     """The product of two to eight operands, from the left, in one pass and rounded once."""
     operands = (a, b, *more) if more else (a, b)
-    return native(operands).apply(OP_CODES["mul"], operands, out)
+    return native(operands).apply("mul", operands, out)
 
 
 def gelu(
@@ -83,12 +82,12 @@ def gelu(
     """x times the normal distribution function of x, or its approximation by tanh."""
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', got {approximate!r}")
-    return native(x).apply(OP_CODES["gelu" if approximate == "none" else "gelu_tanh"], (x,), out)
+    return native(x).apply("gelu" if approximate == "none" else "gelu_tanh", (x,), out)
 
 
 def where(cond: Operand, a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
     """a where the boolean `cond` is true, and b elsewhere."""
-    return native((cond, a, b)).apply(OP_CODES["where"], (cond, a, b), out)
+    return native((cond, a, b)).apply("where", (cond, a, b), out)
 
 
 def clamp(
@@ -101,4 +100,4 @@ def clamp(
         return minimum(x, max, out=out)
     if max is None:
         return maximum(x, min, out=out)
-    return native((x, min, max)).clamp((x, min, max), out)
+    return native((x, min, max)).clamp(x, min, max, out)

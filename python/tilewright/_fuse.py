@@ -56,6 +56,8 @@ def outs_for(outputs: int | None, out: Any) -> tuple[Any, ...]:
         return (out,)
     if out is not None and not isinstance(out, (tuple, list)):
         raise TypeError(f"fuse: out must be a tuple of {outputs} tensors, got {type(out).__name__}")
+    if out is not None and len(out) != outputs:
+        raise ValueError(f"fuse: out must hold {outputs} tensors, got {len(out)}")
     return (None,) * outputs if out is None else tuple(out)
 
 
@@ -85,9 +87,9 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
         if out is None and Expr in map(type, inputs):
             return fn(*inputs)  # Part of a larger fused function.
         if (module := native(inputs)) is not _native:
-            return module.run_fused(token, inputs, out)
+            return module.fuse_by_token(token, inputs, out)
         expression, outputs = trace(len(inputs))
-        results = expression.run(inputs, outs_for(outputs, out))
+        results = _native.fuse(expression, inputs, outs_for(outputs, out))
         return results[0] if outputs is None else results
 
     return fused

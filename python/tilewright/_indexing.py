@@ -6,19 +6,16 @@ Ops that update `x` return a changed copy; pass `out=x` to work in place.
 
 from typing import Any, Literal
 
-from tilewright._arguments import Tensor, choice, integer
+from tilewright._arguments import Tensor
 from tilewright._dispatch import native
 
 Reduce = Literal["sum", "prod", "mean", "amin", "amax"] | None
 Reduction = Literal["none", "mean", "sum"]
 
-REDUCES = (None, "sum", "prod", "mean", "amin", "amax")
-_REDUCTIONS = ("none", "mean", "sum")
-
 
 def gather(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
     """out[i, j] = x[index[i, j], j] for dim 0, and likewise for the others."""
-    return native(x).gather(x, integer("gather", "dim", dim), index, out)
+    return native(x).gather(x, dim, index, out=out)
 
 
 def scatter(
@@ -35,35 +32,31 @@ def scatter(
     Among duplicate indices the last wins. With `reduce`, every update is joined with x's own
     element, in index order; half precision accumulates in float32.
     """
-    how = choice("scatter", "reduce", reduce, REDUCES)
-    return native(x).scatter(x, integer("scatter", "dim", dim), index, src, how, out)
+    return native(x).scatter(x, dim, index, src, reduce=reduce, out=out)
 
 
 def index_select(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
     """The slices of `x` along `dim` that the 1-D `index` names."""
-    return native(x).index_select(x, integer("index_select", "dim", dim), index, out)
+    return native(x).index_select(x, dim, index, out=out)
 
 
 def index_copy(
     x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
 ) -> Any:
     """`x` with slice index[i] along `dim` replaced by slice i of `src`."""
-    return native(x).index_update(False, x, integer("index_copy", "dim", dim), index, src, out)
+    return native(x).index_copy(x, dim, index, src, out=out)
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Any:
     """`x` with slice i of `src` added to slice index[i] along `dim`."""
-    return native(x).index_update(True, x, integer("index_add", "dim", dim), index, src, out)
+    return native(x).index_add(x, dim, index, src, out=out)
 
 
 def select_scatter(
     x: Tensor, src: Tensor, dim: int, index: int, *, out: Tensor | None = None
 ) -> Any:
     """`x` with one slice along `dim` replaced by `src`, which lacks that axis."""
-    op = "select_scatter"
-    return native(x).select_scatter(
-        x, src, integer(op, "dim", dim), integer(op, "index", index), out
-    )
+    return native(x).select_scatter(x, src, dim, index, out=out)
 
 
 def slice_scatter(
@@ -77,12 +70,7 @@ def slice_scatter(
     out: Tensor | None = None,
 ) -> Any:
     """`x` with the slices start:end:step along `dim` replaced by `src`."""
-    op = "slice_scatter"
-    first = None if start is None else integer(op, "start", start)
-    last = None if end is None else integer(op, "end", end)
-    return native(x).slice_scatter(
-        x, src, integer(op, "dim", dim), first, last, integer(op, "step", step), out
-    )
+    return native(x).slice_scatter(x, src, dim, start=start, end=end, step=step, out=out)
 
 
 def nll_loss(
@@ -99,9 +87,9 @@ def nll_loss(
     `weight` has one value for each class. The mean divides by the weight of the samples whose
     target is not `ignore_index`.
     """
-    ignored = integer("nll_loss", "ignore_index", ignore_index)
-    how = choice("nll_loss", "reduction", reduction, _REDUCTIONS)
-    return native(x).nll_loss(None, x, target, weight, ignored, how, out)
+    return native(x).nll_loss(
+        x, target, weight, ignore_index=ignore_index, reduction=reduction, out=out
+    )
 
 
 def nll_loss_backward(
@@ -115,10 +103,6 @@ def nll_loss_backward(
     out: Tensor | None = None,
 ) -> Any:
     """The gradient of `x`, given that of `nll_loss`'s result and the same arguments."""
-    op = "nll_loss_backward"
-    if grad_output is None:
-        raise TypeError(f"{op}: grad_output must be a tensor, got None")
-    how = choice(op, "reduction", reduction, _REDUCTIONS)
-    return native(x).nll_loss(
-        grad_output, x, target, weight, integer(op, "ignore_index", ignore_index), how, out
+    return native(grad_output).nll_loss_backward(
+        grad_output, x, target, weight, ignore_index=ignore_index, reduction=reduction, out=out
     )

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright import _native
-from tilewright._arguments import DTYPE_NAMES, Tensor, dtype_code, integer
-from tilewright._quantized import BLOCK_BYTES, BLOCK_VALUES, Quantized
+from tilewright._arguments import Tensor, dtype_name, integer
+from tilewright._quantized import FORMATS, Quantized
 
 
 def empty(shape: int | Sequence[int], dtype: Any = "float32", device: str = "cpu") -> Any:
     """An uninitialised, row-major `DeviceTensor`, or a `Quantized` that holds one."""
     given = shape if isinstance(shape, Sequence) else [shape]
     sizes = [integer("empty", "shape", size) for size in given]
-    code = dtype_code("empty", dtype)
-    name: Any = DTYPE_NAMES[code]
-    if name not in BLOCK_BYTES:
-        return _native.empty(sizes, code, str(device))
-    if not sizes or sizes[-1] % BLOCK_VALUES:
-        raise ValueError(f"empty: {name} needs rows of a multiple of 32 values, got {sizes}")
-    sizes[-1] = sizes[-1] // BLOCK_VALUES * BLOCK_BYTES[name]
+    name = dtype_name("empty", dtype)
+    if name not in FORMATS:
+        return _native.empty(sizes, name, str(device))
+    values, block_bytes = FORMATS[name]
+    if not sizes or sizes[-1] % values:
+        raise ValueError(f"empty: {name} needs rows of a multiple of {values} values, got {sizes}")
+    sizes[-1] = sizes[-1] // values * block_bytes
     return Quantized(empty(sizes, "uint8", device), name)
 
 

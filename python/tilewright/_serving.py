@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright._arguments import Tensor
-from tilewright._attention import attend
-from tilewright._attention_options import Integers, ScoreOptions, as_tensor, attention_options
+from tilewright._attention_options import Integers, ScoreOptions, attention_options
 from tilewright._dispatch import native
 from tilewright._quantized import Quantized
 
@@ -53,7 +52,7 @@ def attention_varlen(
     packed = attention_options(
         kv_lengths=kv_lengths, q_offsets=q_offsets, kv_offsets=kv_offsets, **options
     )
-    return attend(q, k, v, packed, bool(return_lse), out)
+    return native(q).attention(q, k, v, packed, bool(return_lse), out)
 
 
 def attention_paged(
@@ -87,7 +86,7 @@ def attention_paged(
     packed = attention_options(
         kv_lengths=kv_lengths, q_offsets=q_offsets, page_table=page_table, **options
     )
-    return attend(q, k_pages, v_pages, packed, bool(return_lse), out)
+    return native(q).attention(q, k_pages, v_pages, packed, bool(return_lse), out)
 
 
 def append_kv(
@@ -106,5 +105,11 @@ def append_kv(
     arguments are those of the next `attention_paged` call: `kv_lengths` counts the new keys.
     """
     native(k).append_kv(
-        k, v, k_pages, v_pages, as_tensor(page_table), as_tensor(kv_lengths), as_tensor(q_offsets)
+        k,
+        v,
+        k_pages,
+        v_pages,
+        page_table,
+        kv_lengths,
+        q_offsets,
     )

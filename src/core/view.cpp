@@ -130,7 +130,7 @@ TensorView transpose(TensorView view, int a, int b) {
 }
 
 TensorView slice(TensorView view, int axis, int64_t start, int64_t count, int64_t step) {
-  if (count > 0 && view.storage != nullptr) view.offset += start * view.strides[axis];
+  if (count > 0 && element_count(view.sizes) > 0) view.offset += start * view.strides[axis];
   view.sizes[axis] = count;
   if (count > 1) view.strides[axis] *= step;
   return view;

@@ -16,8 +16,9 @@ inline int64_t row_length(const TensorView& view) {
   return view.sizes[view.rank() - 1] * values_in(view.dtype);
 }
 
-// The address of a view's first element.
+// The address of a view's first element, or null if it has no storage.
 inline std::byte* data_of(const TensorView& view) {
+  if (view.storage == nullptr) return nullptr;
   return static_cast<std::byte*>(view.storage) + view.offset * size_of(view.dtype);
 }
 

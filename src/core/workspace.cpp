@@ -23,7 +23,14 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t byt
 }
 
 HostBuffer::HostBuffer(int64_t bytes) : size_(round_up(bytes + 1, kCacheLine)) {
-  data_.reset(static_cast<std::byte*>(std::aligned_alloc(kCacheLine, size_)));
+  const auto allocate = [this] {
+    data_.reset(static_cast<std::byte*>(std::aligned_alloc(kCacheLine, size_)));
+  };
+  allocate();
+  if (const auto release = release_idle_memory.load(); !data_ && release != nullptr) {
+    release();
+    allocate();
+  }
   if (!data_) throw std::bad_alloc();
   advise_huge_pages(data_.get(), size_);
 }
@@ -31,7 +38,10 @@ HostBuffer::HostBuffer(int64_t bytes) : size_(round_up(bytes + 1, kCacheLine)) {
 Scratch::Scratch(Context& context, int64_t bytes) : state_(context.state()) {
   if (state_.buffers_in_use == state_.buffers.size()) state_.buffers.emplace_back();
   HostBuffer& buffer = state_.buffers[state_.buffers_in_use];
-  if (buffer.size() <= bytes) buffer = HostBuffer(bytes);
+  if (buffer.size() <= bytes) {
+    buffer = HostBuffer();  // Both at once may not fit.
+    buffer = HostBuffer(bytes);
+  }
   data_ = buffer.data();
   ++state_.buffers_in_use;
 }

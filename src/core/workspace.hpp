@@ -1,6 +1,7 @@
 // Scratch memory that a context keeps between calls.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
@@ -29,6 +30,10 @@ class HostBuffer {
   std::unique_ptr<std::byte, Free> data_;
   int64_t size_ = 0;
 };
+
+// Called, from any thread, before an allocation is tried once more. Whoever holds idle memory sets
+// it.
+inline std::atomic<void (*)()> release_idle_memory = nullptr;
 
 // Asks for huge pages under fresh memory, so that filling it does not fault every 4 KiB.
 void advise_huge_pages(void* data, int64_t bytes);

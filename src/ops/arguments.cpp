@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "core/element.hpp"
-
 namespace tilewright {
 namespace {
 
@@ -11,6 +9,14 @@ namespace {
 constexpr double kMaxElements = 0x1p56;
 
 }  // namespace
+
+Refusal refuse_address(std::string_view op, std::string_view name, const TensorView& view) {
+  return {Refusal::Kind::value,
+          view.storage == nullptr
+              ? concat(op, ": ", name, " has elements but no storage")
+              : concat(op, ": ", name, " must start at a multiple of its element size, ",
+                       alignment_of(view.dtype), " bytes")};
+}
 
 void Arguments::shape(std::string_view name, const Dims& sizes) const {
   double count = 1;
@@ -39,13 +45,6 @@ void Arguments::input(std::string_view name, const TensorView& view) {
   }
   if (reach > kMaxElements) {
     fail(name, " must span at most 2^56 elements, got strides ", view.strides, " for ", view.sizes);
-  }
-  if (element_count(view.sizes) > 0) {
-    if (view.storage == nullptr) fail(name, " has the shape ", view.sizes, " but no storage");
-    const int64_t alignment = alignment_of(view.dtype);
-    if ((reinterpret_cast<std::intptr_t>(view.storage) & (alignment - 1)) != 0) {
-      fail(name, " must start at a multiple of its element size, ", alignment, " bytes");
-    }
   }
   if (!device_) device_ = view.device;
   if (view.device != *device_) fail(name, " must be on ", *device_, ", got ", view.device);

@@ -3,15 +3,25 @@
 #include <optional>
 #include <string_view>
 
+#include "core/element.hpp"
 #include "core/text.hpp"
 #include "core/view.hpp"
-#include "ops/backend.hpp"
+#include "ops/refusal.hpp"
 
 namespace tilewright {
 
 enum class Quantized : bool { refused, allowed };
 
-// Checks the tensors of one call. Every error names the op and the argument.
+// For a view that is not empty.
+inline bool is_addressable(const TensorView& view) {
+  const auto address = reinterpret_cast<std::intptr_t>(view.storage);
+  return address != 0 && (address & (alignment_of(view.dtype) - 1)) == 0;
+}
+
+// Says why not.
+Refusal refuse_address(std::string_view op, std::string_view name, const TensorView& view);
+
+// Checks the layouts of one call's tensors. Every error names the op and the argument.
 class Arguments {
  public:
   explicit Arguments(std::string_view op, Quantized quantized = Quantized::refused)
@@ -44,7 +54,7 @@ class Arguments {
   }
 
   std::string_view op() const { return op_; }
-  const Backend& backend() const { return backend_for(op_, device_.value_or(Device{})); }
+  Device device() const { return device_.value_or(Device{}); }
 
  private:
   std::string_view op_;

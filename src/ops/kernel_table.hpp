@@ -1,11 +1,13 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/text.hpp"
 #include "core/workspace.hpp"
+#include "ops/refusal.hpp"
 
 namespace tilewright {
 
@@ -35,14 +37,9 @@ class KernelTable {
     for (const auto& kernel : kernels_) names.push_back(kernel.name);
   }
 
-  void run(const Problem& problem, Context& context) const {
-    const Kernel<Problem>& kernel = choose(problem, context.state().forced_kernel);
-    kernel.run(problem, context);
-    context.state().last_kernel = kernel.name;
-  }
-
- private:
-  const Kernel<Problem>& choose(const Problem& problem, std::string_view forced) const {
+  // Sets `chosen`, or says why no kernel will do.
+  std::optional<Refusal> choose(const Problem& problem, std::string_view forced,
+                                const Kernel<Problem>*& chosen) const {
     const bool is_forced = forced.substr(0, forced.find('.')) == op_;
     const char* reason = "this device has no such kernel";
     for (const auto& kernel : kernels_) {
@@ -50,12 +47,14 @@ class KernelTable {
       if (const char* refusal = kernel.refusal ? kernel.refusal(problem) : nullptr) {
         reason = refusal;
       } else if (is_forced || !kernel.suits || kernel.suits(problem)) {
-        return kernel;
+        chosen = &kernel;
+        return std::nullopt;
       }
     }
-    fail<NotImplementedError>(is_forced ? forced : op_, reason);
+    return Refusal{Refusal::Kind::unsupported, concat(is_forced ? forced : op_, ": ", reason)};
   }
 
+ private:
   std::string_view op_;
   std::vector<Kernel<Problem>> kernels_;
 };

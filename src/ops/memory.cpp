@@ -1,5 +1,6 @@
 #include "tilewright/memory.hpp"
 
+#include "core/workspace.hpp"
 #include "ops/arguments.hpp"
 #include "ops/runtime.hpp"
 #include "tilewright/copy.hpp"
@@ -40,6 +41,7 @@ Tensor::Tensor(DType dtype, const Dims& sizes, Device device)
 
 Tensor to(const TensorView& x, Device device, Context& context) {
   Arguments("to", Quantized::allowed).input("x", x);
+  if (bytes_in(x) > 0 && !is_addressable(x)) refuse_address("to", "x", x).raise();
   if (x.device == device) return dense_copy(x, context);
   if (!is_dense(x)) return to(dense_copy(x, context), device, context);
   if (x.device != Device{} && device != Device{})

@@ -1,5 +1,6 @@
 #include "tilewright/system.hpp"
 
+#include "core/workspace.hpp"
 #include "ops/backend.hpp"
 #include "ops/runtime.hpp"
 
@@ -21,6 +22,14 @@ int device_count(Device::Kind kind) {
   const Backend* backend = built_backend(kind);
   if (backend == nullptr) return 0;
   return backend->runtime == nullptr ? 1 : static_cast<int>(backend->runtime->models().size());
+}
+
+bool kernel_exists(std::string_view name) {
+  const auto has_it = [name](Device device) {
+    return std::ranges::count(kernels(device), name) > 0;
+  };
+  // Listing the devices would start their drivers.
+  return has_it(Device{}) || std::ranges::any_of(devices(), has_it);
 }
 
 }  // namespace
@@ -63,6 +72,14 @@ std::string why_absent(Device::Kind kind) {
 
 std::vector<std::string> kernels(Device device) {
   return backend_for("kernels", device).kernel_names();
+}
+
+// The one part of a context that needs to know the kernels.
+void Context::force_kernel(std::string_view name) {
+  if (!name.empty() && !kernel_exists(name)) {
+    fail<ValueError>("force_kernel", "expected a name from kernels(), got '", name, "'");
+  }
+  state_->forced_kernel = name;
 }
 
 }  // namespace tilewright

@@ -54,6 +54,7 @@ def test_the_report_says_why():
         torch.randn(99, 99).mm(torch.randn(99, 99))
     report = tw.torch.report()
     assert report["mm"].reasons == {"unsupported": 1, "no faster": 1}
+    assert "the dtype must be" in report["mm"].messages["unsupported"] in str(report)
     assert (report["addmm"].ran, report["addmm"].fell_back) == (0, 1)
     assert "alpha or beta (1)" in str(report)
 

@@ -3,7 +3,7 @@
 Importing this module also registers the direct API as `torch.ops.tilewright.*`.
 """
 
-from tilewright.torch import _custom_ops as _custom_ops
+from tilewright.torch import _recorder as _recorder
 from tilewright.torch._drop_in import disable, enable, enabled, report
 from tilewright.torch._ring import ring_attention, ring_gather, ring_shard
 

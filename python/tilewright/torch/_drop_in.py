@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tilewright._native import Refusal
 from tilewright.torch import _overrides
 from tilewright.torch._overrides import OPTIONAL, OVERRIDES, OVERRIDES_BY_DEVICE, Override
 
@@ -22,6 +23,7 @@ class Calls:
 
     ran: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
+    messages: dict[str, str] = field(default_factory=dict)  # The latest refusal, by reason.
 
     @property
     def fell_back(self) -> int:
@@ -36,6 +38,7 @@ class Report(dict[str, Calls]):
         for op, calls in self.items():
             why = ", ".join(f"{reason} ({count})" for reason, count in calls.reasons.most_common())
             lines.append(f"{op:<30}{calls.ran:>9}{calls.fell_back:>11}  {why}".rstrip())
+            lines += [f"    {message}" for message in calls.messages.values()]
         return "\n".join(lines)
 
 
@@ -48,16 +51,16 @@ def _with_fallback(override: Override, original: Any, calls: Calls) -> Any:
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             result = override(*args, **kwargs)
-        except NotImplementedError:
-            result = "unsupported"
-        except (ValueError, TypeError, IndexError) as error:
-            if str(error).startswith("an earlier op"):
-                raise
-            # Nothing was written. PyTorch now raises its own error, or knows what to do.
-            result = "arguments refused"
-        if type(result) is not str:
+        except MemoryError:
+            result = "out of memory"
+        if type(result) is Refusal:
+            reason = "unsupported" if result.kind == "unsupported" else "arguments refused"
+            calls.messages[reason] = result.message
+            result = reason
+        elif type(result) is not str:
             calls.ran += 1
             return result
+        # Nothing was written. PyTorch now raises its own error, or knows what to do.
         calls.reasons[result] += 1
         return original.call_boxed(keyset, *args, **kwargs)
 
@@ -141,12 +144,16 @@ def enabled(
 
 
 def report(*, reset: bool = False) -> Report:
-    """For each op that was called: `.ran`, `.fell_back` and `.reasons`. `reset` zeroes them."""
+    """For each op that was called: `.ran`, `.fell_back`, `.reasons` and `.messages`.
+
+    `reset` zeroes them.
+    """
     result = Report()
     for op, calls in sorted(_calls.items()):
         if calls.ran or calls.reasons:
-            result[op] = Calls(calls.ran, calls.reasons.copy())
+            result[op] = Calls(calls.ran, calls.reasons.copy(), calls.messages.copy())
         if reset:
             calls.ran = 0
             calls.reasons.clear()
+            calls.messages.clear()
     return result

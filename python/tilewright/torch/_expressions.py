@@ -4,32 +4,28 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from tilewright._arguments import dtype_code
-from tilewright._elementwise import OP_CODES
-from tilewright._native import Expr, Fused, apply
+from tilewright import _native
+from tilewright._native import Expr, Fused, in_default_float_mode
 
 
 def dump_expression(fused: Fused) -> str:
-    return json.dumps(fused.describe())
+    return in_default_float_mode(json.dumps, fused.describe())
 
 
 @lru_cache(maxsize=1024)
-def load_expression(text: str) -> tuple[Fused, list[set[int]]]:
-    """The expression, and for each output the inputs that it reads."""
-    nodes, outputs = json.loads(text)
+def load_expression(text: str) -> Fused:
+    nodes, outputs = in_default_float_mode(json.loads, text)
     values: list[Any] = []
-    reads: list[set[int]] = []
     for kind, *arguments in nodes:
         if kind == "input":
-            values.append(Expr.input(arguments[0]))
-            reads.append({arguments[0]})
+            value = Expr.input(*arguments)
         elif kind == "constant":
-            values.append(Expr.constant(arguments[0]))
-            reads.append(set())
+            value = Expr.constant(*arguments)
         elif kind == "cast":
-            values.append(values[arguments[0]].cast(dtype_code("cast", arguments[1])))
-            reads.append(reads[arguments[0]])
+            value = _native.cast(values[arguments[0]], arguments[1])
+        elif kind == "scale":
+            value = _native.scale(*(values[at] for at in arguments))
         else:
-            values.append(apply(OP_CODES[kind], tuple(values[at] for at in arguments), None))
-            reads.append(set().union(*(reads[at] for at in arguments)))
-    return Fused(tuple(values[at] for at in outputs)), [reads[at] for at in outputs]
+            value = _native.apply(kind, tuple(values[at] for at in arguments))
+        values.append(value)
+    return Fused(tuple(values[at] for at in outputs))

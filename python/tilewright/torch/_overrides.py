@@ -1,7 +1,7 @@
 """Tilewright's versions of PyTorch's kernels.
 
-Each takes the arguments of its operator. It returns the result, with PyTorch's strides, or a text
-that says why the call should go to PyTorch. An error from the extension sends it there too.
+Each takes the arguments of its operator. It returns the result, with PyTorch's strides, or why
+the call should go to PyTorch: a text, or the extension's `Refusal`.
 """
 
 import math
@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 
 from tilewright import _native
-from tilewright._elementwise import OP_CODES
-from tilewright._indexing import REDUCES
+from tilewright._native import Refusal
 from tilewright.torch import _hardware
 
 Override = Callable[..., Any]
 
 is_forced = False
-_kernels = _native.below_autograd
+_kernels = _native.drop_in
 _share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _SLOWER = "no faster"
-_NO_OPTIONS = (None,) * 10
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # As ATen numbers them.
 
 
 def _fresh(like: Tensor) -> Tensor:
@@ -62,9 +61,9 @@ def _attention(
         return reason
     batch, heads, rows, _ = q.shape
     lse = q.new_empty_strided((batch, heads, rows), (heads * rows, 1, heads), dtype=torch.float32)
-    options = (scale, attn_mask, None, None, 2 if is_causal else 0, *_NO_OPTIONS)
+    options = {"scale": scale, "bias": attn_mask, "causal": "top_left" if is_causal else None}
     result = _kernels.attention(q, k, v, options, lse, torch.empty_like(q))
-    if attn_mask is not None:
+    if attn_mask is not None and type(result) is not Refusal:
         lse.nan_to_num_(math.nan, math.inf, 0.0)  # PyTorch's value for a row that sees no key.
     return result
 
@@ -84,9 +83,12 @@ def _attention_backward(
 ) -> Any:
     if reason := _attention_refusal(q, k, v, dropout_p):
         return reason
-    options = (scale, attn_mask, None, None, 2 if is_causal else 0, *_NO_OPTIONS)
-    wanted = (*(_rows_before_heads(x, x.shape, x.dtype) for x in (q, k, v)), False, False, False)
-    return _kernels.attention_backward(grad_out, q, k, v, out, lse, None, options, wanted)[:3]
+    options = {"scale": scale, "bias": attn_mask, "causal": "top_left" if is_causal else None}
+    wanted = {
+        name: _rows_before_heads(x, x.shape, x.dtype) for name, x in (("q", q), ("k", k), ("v", v))
+    }
+    found = _kernels.attention_backward(grad_out, q, k, v, out, lse, None, options, wanted)
+    return found if type(found) is Refusal else tuple(wanted.values())
 
 
 def _product_refusal(a: Tensor, b: Tensor, out: Tensor | None) -> str | None:
@@ -123,11 +125,11 @@ def _addmm(
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    return _kernels.gather(x, dim, index, None)
+    return _kernels.gather(x, dim, index)
 
 
 def _index_select(x: Tensor, dim: int, index: Tensor) -> Any:
-    return _kernels.index_select(x, dim, index, None) if x.numel() else "empty"
+    return _kernels.index_select(x, dim, index) if x.numel() else "empty"
 
 
 def _updating(name: str, update: Override, suffix: str = "") -> dict[str, Override]:
@@ -158,7 +160,7 @@ def _scatter(
         return "include_self=False"
     if src.ndim != index.ndim or (x.dtype is torch.bool and reduce == "mean"):
         return "arguments refused"
-    return _kernels.scatter(x, dim, index, src, REDUCES.index(reduce), out)
+    return _kernels.scatter(x, dim, index, src, reduce, out)
 
 
 def _scatter_value(out: Tensor, x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
@@ -174,7 +176,7 @@ def _scatter_value(out: Tensor, x: Tensor, dim: int, index: Tensor, value: Any) 
 def _index_copy(out: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     if index.dtype is not torch.int64:
         return "arguments refused"
-    return _kernels.index_update(False, x, dim, index, source, out)
+    return _kernels.index_copy(x, dim, index, source, out)
 
 
 def _index_add(
@@ -182,7 +184,7 @@ def _index_add(
 ) -> Any:
     if source.ndim != x.ndim:
         return "arguments refused"
-    return "alpha" if alpha != 1 else _kernels.index_update(True, x, dim, index, source, out)
+    return "alpha" if alpha != 1 else _kernels.index_add(x, dim, index, source, out)
 
 
 def _layout_refusal(x: Tensor) -> str | None:
@@ -220,11 +222,13 @@ def _nll_loss(
         return reason
     if x.shape[0] < 4096 and not is_forced:
         return _SLOWER
-    loss = _kernels.nll_loss(None, x, target, weight, ignore_index, reduction, None)
+    loss = _kernels.nll_loss(x, target, weight, ignore_index, _REDUCTIONS.get(reduction))
+    if type(loss) is Refusal:
+        return loss
     if reduction == 0:
         return loss, x.new_zeros(())
     minus_ones = x.new_full((), -1).expand(x.shape)
-    return loss, _kernels.nll_loss(None, minus_ones, target, weight, ignore_index, 2, None)
+    return loss, _kernels.nll_loss(minus_ones, target, weight, ignore_index, "sum")
 
 
 def _nll_loss_backward(
@@ -240,14 +244,15 @@ def _nll_loss_backward(
         return reason
     if reduction == 1:
         grad, reduction = grad / total_weight, 2
-    return _kernels.nll_loss(grad, x, target, weight, ignore_index, reduction, _fresh(x))
+    return _kernels.nll_loss_backward(
+        grad, x, target, weight, ignore_index, _REDUCTIONS.get(reduction), _fresh(x)
+    )
 
 
 def _activation(name: str, x: Tensor, *, approximate: str = "none") -> Any:
     if not (x.is_floating_point() and x.is_contiguous()) or approximate not in ("none", "tanh"):
         return "arguments refused"
-    op = OP_CODES[name if approximate == "none" else "gelu_tanh"]
-    return _kernels.apply(op, (x,), _fresh(x))
+    return _kernels.apply(name if approximate == "none" else "gelu_tanh", (x,), _fresh(x))
 
 
 def _clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> Any:
@@ -255,7 +260,7 @@ def _clone(x: Tensor, *, memory_format: torch.memory_format | None = None) -> An
     if x.is_neg() or x.is_conj() or x._is_zerotensor():
         return "a lazy view"
     out = torch.empty_like(x, memory_format=memory_format or torch.preserve_format)
-    return _kernels.copy(x, None, out)
+    return _kernels.copy(x, out)
 
 
 # For each name that `enable` takes, the overloads behind it.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._arguments import dtype_code
+from tilewright._arguments import DTYPES, dtype_name
 from tilewright._attention_options import Window
 
 Group = Any  # A torch.distributed.ProcessGroup, or None for the default one.
@@ -38,7 +38,8 @@ def _agree_on_length(op: str, shards: Sequence[Tensor], dim: int, group: Group) 
     for row, shard in zip(own, shards, strict=True):
         others = list(shard.shape)
         length = others.pop(dim)
-        row[: len(others) + 2] = torch.tensor([length, dtype_code(op, shard.dtype), *others])
+        dtype = list(DTYPES).index(dtype_name(op, shard.dtype))
+        row[: len(others) + 2] = torch.tensor([length, dtype, *others])
     ranks = dist.get_world_size(group)
     everyone = [torch.empty_like(own) for _ in range(ranks)]
     dist.all_gather(everyone, own, group)

@@ -1,141 +1,220 @@
-"""The extension's functions, written with the custom ops, for autograd and torch.compile."""
+"""The extension's functions, written with the custom ops, for whatever in PyTorch must see them."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright import _fuse, _native
-from tilewright._arguments import DTYPE_NAMES
-from tilewright._quantized import BLOCK_BYTES, Quantized
-from tilewright.torch import _custom_ops as ops
+from tilewright._arguments import choice, dtype_name
+from tilewright._dispatch import run_while_compiling
+from tilewright._quantized import Quantized
+from tilewright.torch import _attention_ops, _custom_ops
+from tilewright.torch._attention_ops import CAUSAL_CODES, DIFFERENTIABLE, OPTION_TYPES
 from tilewright.torch._expressions import dump_expression
+from tilewright.torch._marshal import (
+    blocks_of,
+    call,
+    convert,
+    data_of,
+    deliver,
+    direct,
+    is_number,
+    listed,
+    number,
+    refuse_gradients,
+    tensor,
+)
+
+gather = direct("gather(Tensor x, int dim, Tensor index) -> Tensor")
+index_select = direct("index_select(Tensor x, int dim, Tensor index) -> Tensor")
+select_scatter = direct("select_scatter(Tensor x, Tensor src, int dim, SymInt index) -> Tensor")
+slice_scatter = direct(
+    "slice_scatter(Tensor x, Tensor src, int dim, SymInt? start, SymInt? end, SymInt step) "
+    "-> Tensor"
+)
+matmul = direct("matmul(Tensor a, Tensor b) -> Tensor")
+linear = direct("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 
 
-def _deliver(op: str, result: Tensor, out: Tensor | None) -> Tensor:
-    if out is None:
-        return result
-    if out.dtype != result.dtype:
-        raise TypeError(f"{op}: out must be {result.dtype}, got {out.dtype}")
-    if out.shape != result.shape:
-        raise ValueError(f"{op}: out must have the shape {result.shape}, got {out.shape}")
-    return out.copy_(result)
-
-
-def _plain(name: str) -> Callable[..., Tensor]:
-    """For an op whose arguments are the extension's, less the last: out."""
-    op = getattr(ops, name)
-    return lambda *arguments: _deliver(name, op(*arguments[:-1]), arguments[-1])
-
-
-gather, index_select, index_update = map(_plain, ("gather", "index_select", "index_update"))
-select_scatter, slice_scatter = map(_plain, ("select_scatter", "slice_scatter"))
-nll_loss, matmul, linear = map(_plain, ("nll_loss", "matmul", "linear"))
-
-
-def _tensor(value: Any) -> Any:
-    if isinstance(value, Quantized):
-        return _tensor(value.data)
-    is_ready = value is None or isinstance(value, (Tensor, int, float))
-    return value if is_ready else torch.as_tensor(value)
-
-
-def _blocks(value: Any) -> str | None:
-    return value.dtype if isinstance(value, Quantized) else None
-
-
-def _name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _attention_arguments(q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (q, _tensor(k), _tensor(v), _blocks(k), _blocks(v), *map(_tensor, options))
-
-
-def attention(q: Any, k: Any, v: Any, options: Any, return_lse: bool, out: Any) -> Any:
-    is_eager = not torch.compiler.is_compiling() and type(q) is Tensor
-    op = ops.EagerAttention.apply if is_eager else ops.attention
-    result, lse = op(*_attention_arguments(q, k, v, options))
-    result = _deliver("attention", result, out)
-    return (result, lse) if return_lse else result
-
-
-def attention_backward(*given: Any) -> tuple[Tensor | None, ...]:
-    grad_out, q, k, v, out, lse, grad_lse, options, flags = given
-    sources = (q, k, v, options[1], options[2], options[9])
-    wanted = [
-        flag and source is not None and not isinstance(source, Quantized)
-        for flag, source in zip(flags, sources, strict=True)
+def _attention_arguments(q: Any, k: Any, v: Any, options: dict[str, Any]) -> list[Any]:
+    op = "attention"
+    given = {**options, "causal": CAUSAL_CODES.index(options.get("causal"))}
+    for name in ("alibi_slopes", "sinks", "kv_lengths", "q_offsets", "kv_offsets", "page_table"):
+        given[name] = listed(op, name, options[name], as_floats=name in ("alibi_slopes", "sinks"))
+    return [
+        *(tensor(op, "q", q), tensor(op, "k", k), tensor(op, "v", v), blocks_of(k), blocks_of(v)),
+        *[convert(op, name, kind, given.get(name)) for name, kind in OPTION_TYPES],
     ]
+
+
+def _attention_results(results: Any, lse: bool, out: Any) -> Any:
+    result = deliver("attention", results[0], out)
+    return (result, results[1]) if lse else result
+
+
+def attention(q: Any, k: Any, v: Any, options: Any, lse: bool, out: Any) -> Any:
+    results = _attention_ops.attention(*_attention_arguments(q, k, v, options))
+    return _attention_results(results, lse, out)
+
+
+def attention_with_gradient(q: Any, k: Any, v: Any, options: Any, lse: bool, out: Any) -> Any:
+    """For a call that only autograd watches. It spares the dispatcher."""
     arguments = _attention_arguments(q, k, v, options)
-    gradients = iter(ops.attention_backward(wanted, grad_out, grad_lse, out, lse, *arguments))
-    return tuple([next(gradients) if flag else None for flag in wanted])
+    results = _attention_ops.Attention.apply(*arguments, _attention_ops.attention_kernel)
+    return _attention_results(results, lse, out)
 
 
-def merge_attention(outs: tuple[Tensor, ...], lses: tuple[Tensor, ...]) -> Any:
-    return ops.merge_attention(list(outs), list(lses))
+def attention_backward(
+    grad_out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    grad_lse: Any,
+    options: dict[str, Any],
+    wanted: dict[str, None],
+) -> dict[str, Tensor]:
+    op = "attention_backward"
+    sources = {**options, "q": q, "k": k, "v": v}
+    names = [
+        name
+        for name in DIFFERENTIABLE
+        if name in wanted
+        and sources.get(name) is not None
+        and not isinstance(sources[name], Quantized)
+    ]
+    arguments = [tensor(op, "an argument", x) for x in (grad_out, grad_lse, out, lse)]
+    arguments += _attention_arguments(q, k, v, options)
+    refuse_gradients(op, *arguments)
+    flags = [name in names for name in DIFFERENTIABLE]
+    return dict(zip(names, _attention_ops.attention_backward(flags, *arguments), strict=True))
 
 
-def append_kv(*arguments: Any) -> None:
-    tensors = [_tensor(argument) for argument in arguments]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors[:4]):
-        raise NotImplementedError("append_kv: an argument requires grad, and this op has none")
-    ops.append_kv(*tensors[:4], *map(_blocks, arguments[:4]), *tensors[4:])
+def merge_attention(outs: Any, lses: Any) -> Any:
+    op = "merge_attention"
+    refuse_gradients(op, *outs, *lses)
+    return _attention_ops.merge_attention(
+        [tensor(op, "outs", part) for part in outs], [tensor(op, "lses", part) for part in lses]
+    )
 
 
-def scatter(x: Tensor, dim: int, index: Tensor, src: Any, reduce: int, out: Any) -> Tensor:
-    tensor, value = (src, 0) if isinstance(src, Tensor) else (None, src)
-    return _deliver("scatter", ops.scatter(x, dim, index, tensor, value, reduce), out)
+def append_kv(
+    k: Any, v: Any, k_pages: Any, v_pages: Any, page_table: Any, kv_lengths: Any, q_offsets: Any
+) -> None:
+    op = "append_kv"
+    caches = [
+        x if isinstance(x, Tensor) else torch.as_tensor(x) for x in map(data_of, (k_pages, v_pages))
+    ]
+    tensors = [tensor(op, "k", k), tensor(op, "v", v), *caches]
+    refuse_gradients(op, *tensors)
+    _attention_ops.append_kv(
+        *tensors,
+        *[blocks_of(x) for x in (k, v, k_pages, v_pages)],
+        *[listed(op, "an index", x) for x in (page_table, kv_lengths, q_offsets)],
+    )
 
 
-def copy(source: Any, code: int | None, out: Any) -> Any:
-    dtype = _name((source if out is None else out).dtype) if code is None else DTYPE_NAMES[code]
-    result = ops.cast(_tensor(source), _blocks(source), dtype)
+def _indexed(op: str, x: Any, dim: Any, index: Any) -> tuple[Any, ...]:
+    return x, convert(op, "dim", "int", dim), tensor(op, "index", index)
+
+
+def scatter(x: Any, dim: Any, index: Any, src: Any, reduce: Any, out: Any) -> Any:
+    op = "scatter"
+    values = (None, number(op, "src", src)) if is_number(src) else (tensor(op, "src", src), 0)
+    code = choice(op, "reduce", reduce, _custom_ops.REDUCE_CODES)
+    return call(op, _custom_ops.scatter, (*_indexed(op, x, dim, index), *values, code), out)
+
+
+def _update(op: str, x: Any, dim: Any, index: Any, src: Any, out: Any) -> Any:
+    arguments = (op == "index_add", *_indexed(op, x, dim, index), tensor(op, "src", src))
+    return call(op, _custom_ops.index_update, arguments, out)
+
+
+def index_copy(x: Any, dim: Any, index: Any, src: Any, out: Any) -> Any:
+    return _update("index_copy", x, dim, index, src, out)
+
+
+def index_add(x: Any, dim: Any, index: Any, src: Any, out: Any) -> Any:
+    return _update("index_add", x, dim, index, src, out)
+
+
+def nll_loss_backward(
+    grad_output: Any, x: Any, target: Any, weight: Any, ignore_index: Any, reduction: Any, out: Any
+) -> Any:
+    op = "nll_loss" if grad_output is None else "nll_loss_backward"
+    arguments = (
+        *[tensor(op, "an argument", each) for each in (grad_output, x, target, weight)],
+        convert(op, "ignore_index", "SymInt", ignore_index),
+        choice(op, "reduction", reduction, _custom_ops.REDUCTION_CODES),
+    )
+    return call(op, _custom_ops.nll_loss, arguments, out)
+
+
+def nll_loss(x: Any, target: Any, weight: Any, ignore_index: Any, reduction: Any, out: Any) -> Any:
+    return nll_loss_backward(None, x, target, weight, ignore_index, reduction, out)
+
+
+def cast(x: Any, dtype: str, out: Any) -> Any:
+    if out is not None and dtype_name("cast", out.dtype) != dtype:
+        raise TypeError(f"cast: out must be {dtype}, got {out.dtype}")
+    return call("cast", _custom_ops.cast, (data_of(x), blocks_of(x), dtype), out)
+
+
+def copy(src: Any, out: Any) -> Any:
     if out is None:
-        return result.contiguous() if code is None or dtype in BLOCK_BYTES else result
-    target = _tensor(out)
-    _deliver("copy", result.expand(target.shape) if code is None else result, target)
-    return out
+        return call("copy", _custom_ops.copy, (data_of(src), blocks_of(src)), None)
+    refuse_gradients("copy", data_of(src), out)
+    result = _custom_ops.cast(data_of(src), blocks_of(src), dtype_name("copy", out.dtype))
+    shape = data_of(out).shape
+    if (blocks_of(src) or blocks_of(out)) and result.shape[-1:] != shape[-1:]:
+        raise ValueError("copy: src and out must have rows of the same length in values")
+    return deliver("copy", result.expand(shape), out)
 
 
-def scale(x: Tensor, factor: Any, bias: Any, out: Any) -> Tensor:
-    has_float = isinstance(factor, float) or (isinstance(bias, float) and bias != 0)
-    natural = torch.float32 if has_float else torch.int64 if x.dtype == torch.bool else x.dtype
-    dtype = out.dtype if out is not None else x.dtype if x.is_floating_point() else natural
-    return _deliver("scale", ops.scale(x, factor, bias, dtype), out)
+def scale(x: Any, factor: Any, bias: Any, out: Any, dtype: None = None) -> Any:
+    op = "scale"
+    stored = None if out is None else getattr(torch, dtype_name(op, out.dtype))
+    arguments = (x, number(op, "factor", factor), number(op, "bias", bias), stored)
+    return call(op, _custom_ops.scale, arguments, out)
 
 
-def _evaluate(op: str, expression: str, operands: Any, outs: Any) -> list[Tensor]:
-    tensors = [x if isinstance(x, Tensor) else None for x in operands]
-    numbers = [x for x in operands if not isinstance(x, Tensor)]
-    dtypes = " ".join(["-" if out is None else _name(out.dtype) for out in outs])
-    results = ops.elementwise(expression, tensors, numbers, dtypes)
-    return [_deliver(op, result, out) for result, out in zip(results, outs, strict=True)]
+def _evaluate(op: str, expression: str, operands: Any, outs: Any) -> tuple[Tensor, ...]:
+    tensors = [None if is_number(x) else tensor(op, "an operand", x) for x in operands]
+    numbers = [number(op, "an operand", x) for x in operands if is_number(x)]
+    refuse_gradients(op, *tensors, *outs)
+    dtypes = " ".join(["-" if out is None else dtype_name(op, out.dtype) for out in outs])
+    results = _custom_ops.elementwise(expression, tensors, numbers, dtypes)
+    return tuple([deliver(op, result, out) for result, out in zip(results, outs, strict=True)])
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _single_expression(op: int | None, count: int) -> str:
+@run_while_compiling
+def _single_expression(op: str, count: int) -> str:
     inputs = tuple(map(_native.Expr.input, range(count)))
-    result = _native.clamp(inputs, None) if op is None else _native.apply(op, inputs, None)
+    result = _native.clamp(*inputs) if op == "clamp" else _native.apply(op, inputs)
     return dump_expression(_native.Fused((result,)))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@run_while_compiling
 def _fused_expression(token: str, count: int) -> tuple[str, int | None]:
     fused, outputs = _fuse.TRACERS[token](count)
     return dump_expression(fused), outputs
 
 
-def apply(op: int | None, operands: tuple[Any, ...], out: Any) -> Tensor:
-    return _evaluate("elementwise", _single_expression(op, len(operands)), operands, (out,))[0]
+def apply(op: str, operands: tuple[Any, ...], out: Any) -> Tensor:
+    return _evaluate(op, _single_expression(op, len(operands)), operands, (out,))[0]
 
 
-def clamp(operands: tuple[Any, ...], out: Any) -> Tensor:
-    return apply(None, operands, out)
+def clamp(x: Any, low: Any, high: Any, out: Any) -> Tensor:
+    return apply("clamp", (x, low, high), out)
 
 
-def run_fused(token: str, inputs: tuple[Any, ...], out: Any) -> Any:
+def fuse(expression: _native.Fused, inputs: Any, outs: Any, dtypes: None = None) -> Any:
+    return _evaluate("fuse", dump_expression(expression), inputs, outs)
+
+
+def fuse_by_token(token: str, inputs: tuple[Any, ...], out: Any) -> Any:
     expression, outputs = _fused_expression(token, len(inputs))
     results = _evaluate("fuse", expression, inputs, _fuse.outs_for(outputs, out))
-    return results[0] if outputs is None else tuple(results)
+    return results[0] if outputs is None else results

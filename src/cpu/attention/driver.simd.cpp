@@ -7,7 +7,6 @@
 #include "core/workspace.hpp"
 #include "cpu/attention/kernels.hpp"
 #include "cpu/attention/plan.hpp"
-#include "cpu/staged_output.hpp"
 #include "cpu/threads/parallel.hpp"
 
 TW_TARGET_BEGIN
@@ -118,15 +117,6 @@ class Wave {
 
 void run_attention(const AttentionProblem& problem, Context& context, KernelChoice choose) {
   check_batching("attention", problem);
-  if (problem.out_overlaps_input) {
-    const StagedOutput staged(without_repeats(problem.out), context);
-    AttentionProblem apart = problem;
-    apart.out = broadcast_to(staged.view(), problem.out.sizes);
-    apart.out_overlaps_input = false;
-    run_attention(apart, context, choose);
-    return staged.commit();
-  }
-
   const double nanoseconds = estimate_nanoseconds(problem);
   const int workers = workers_for(context, nanoseconds);
   // Several blocks for each thread even out unequal blocks and unequal cores.

@@ -6,7 +6,6 @@
 #include "core/workspace.hpp"
 #include "cpu/attention/kernels.hpp"
 #include "cpu/simd/math.hpp"
-#include "cpu/staged_output.hpp"
 #include "cpu/threads/parallel.hpp"
 #include "cpu/tile/rows.hpp"
 #include "tilewright/attention.hpp"
@@ -101,13 +100,6 @@ void finish_queries(const Sequence& sequence, const Block& block, SoftmaxStates 
 }
 
 void merge_attention(const MergeProblem& problem, Context& context) {
-  if (problem.result_overlaps_input) {
-    const StagedOutput out(problem.out, context);
-    const StagedOutput lse(problem.lse, context);
-    merge_attention({problem.outs, problem.lses, out.view(), lse.view()}, context);
-    out.commit();
-    return lse.commit();
-  }
   const Dims& rows = problem.lse.sizes;
   const int64_t count = element_count(rows);
   const double nanoseconds = 60.0 * static_cast<double>(count * std::ssize(problem.outs));

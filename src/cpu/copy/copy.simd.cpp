@@ -1,4 +1,4 @@
-#include "cpu/staged_output.hpp"
+#include "core/workspace.hpp"
 #include "cpu/tile/transfer.hpp"
 #include "ops/backend.hpp"
 #include "ops/elementwise/problem.hpp"
@@ -24,11 +24,6 @@ Stores stores_for_copy(const Tiling& tiling, DType from, DType to) {
 void run(const CopyProblem& problem, Context& context) {
   const TensorView& from = problem.source;
   const TensorView& to = problem.destination;
-  if (problem.overlaps) {
-    const StagedOutput staged(to, context);
-    run({from, staged.view()}, context);
-    return staged.commit();
-  }
   if (is_quantized(from.dtype) || is_quantized(to.dtype)) return copy_blocks(problem, context);
   const std::array views{&to, &from};
   // A transposed tile reads and writes runs of 512 bytes, and fits in the L2 cache.

@@ -1,5 +1,4 @@
 #include "cpu/indexing/kernels.hpp"
-#include "cpu/staged_output.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -81,13 +80,6 @@ bool gather_elements(const Box& box, std::uint64_t bound, Stores /*stores*/) {
 
 void run_gather(const GatherProblem& problem, Context& context) {
   const IndexedAccess& access = problem.access;
-  if (problem.overlaps) {
-    const StagedOutput staged(access.values, context);
-    run_gather(
-        {{access.table, access.index, staged.view(), access.dim}, problem.check, false, true},
-        context);
-    return staged.commit();
-  }
   if (!problem.out_is_fresh || problem.check.bound == 0) check_indices(problem.check, context);
 
   const int64_t size = size_of(access.table.dtype);

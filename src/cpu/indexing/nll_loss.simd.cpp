@@ -1,6 +1,7 @@
 #include "core/convert.hpp"
+#include "core/workspace.hpp"
 #include "cpu/indexing/kernels.hpp"
-#include "cpu/staged_output.hpp"
+#include "tilewright/copy.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -116,14 +117,6 @@ class NllLoss {
 }  // namespace
 
 void run_nll_loss(const NllLossProblem& problem, Context& context) {
-  if (problem.overlaps) {
-    const StagedOutput staged(problem.is_backward ? problem.scores : problem.losses, context);
-    NllLossProblem apart = problem;
-    (problem.is_backward ? apart.scores : apart.losses) = staged.view();
-    apart.overlaps = false;
-    run_nll_loss(apart, context);
-    return staged.commit();
-  }
   check_indices(problem.target, context);
   const auto run = [&]<class T>() {
     const NllLoss<T> loss(problem, context);

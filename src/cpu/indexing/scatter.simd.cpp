@@ -2,9 +2,10 @@
 // element gets its updates from one thread, in index order.
 
 #include "core/convert.hpp"
+#include "core/workspace.hpp"
 #include "cpu/indexing/kernels.hpp"
 #include "cpu/indexing/touched_runs.hpp"
-#include "cpu/staged_output.hpp"
+#include "tilewright/copy.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -288,14 +289,6 @@ void apply_updates(const IndexedAccess& access, const Method& method, Context& c
 
 void run_scatter(const ScatterProblem& problem, Context& context) {
   const IndexedAccess& access = problem.access;
-  if (problem.overlaps) {
-    const StagedOutput staged(access.table, context);
-    ScatterProblem apart = problem;
-    apart.access.table = staged.view();
-    apart.overlaps = false;
-    run_scatter(apart, context);
-    return staged.commit();
-  }
   check_indices(problem.check, context);
   const bool has_updates = element_count(access.index.sizes) > 0;
   Method method{access.table.dtype, problem.reduce};

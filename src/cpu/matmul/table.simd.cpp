@@ -1,7 +1,6 @@
 // The matmul entries of the kernel table.
 
 #include "cpu/matmul/kernels.hpp"
-#include "cpu/staged_output.hpp"
 #include "ops/backend.hpp"
 
 TW_TARGET_BEGIN
@@ -9,16 +8,6 @@ namespace {
 
 // Up to here, reading b in place beats converting it for lanes that are partly empty.
 constexpr int64_t kMostFewRows = kLanes >= 16 ? 12 : 7;
-
-template <void (*Multiply)(const MatmulProblem&, Context&)>
-void run(const MatmulProblem& problem, Context& context) {
-  if (!problem.out_overlaps_input) return Multiply(problem, context);
-  const StagedOutput staged(problem.out, context);
-  MatmulProblem apart = problem;
-  apart.out = staged.view();
-  Multiply(apart, context);
-  staged.commit();
-}
 
 void multiply_thin(const MatmulProblem& problem, Context& context) {
   multiply_few_rows(problem.n < problem.m ? problem.transposed() : problem, context);
@@ -43,8 +32,8 @@ bool is_thin(const MatmulProblem& problem) {
 }  // namespace
 
 void add_matmul_kernels(Backend& backend) {
-  backend.matmul.add({"few_rows." TW_TARGET_NAME, run<multiply_thin>, refuse_scattered, is_thin});
-  backend.matmul.add({"tiles." TW_TARGET_NAME, run<multiply_in_tiles>, refuse_dtype});
+  backend.matmul.add({"few_rows." TW_TARGET_NAME, multiply_thin, refuse_scattered, is_thin});
+  backend.matmul.add({"tiles." TW_TARGET_NAME, multiply_in_tiles, refuse_dtype});
 }
 
 TW_TARGET_END

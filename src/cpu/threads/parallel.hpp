@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "core/arithmetic.hpp"
-#include "cpu/threads/float_mode.hpp"
+#include "core/float_mode.hpp"
 #include "tilewright/context.hpp"
 
 namespace tilewright::cpu {

@@ -73,11 +73,11 @@ void read_pages(const Arguments& check, const TensorView& k, const TensorView& v
   batching.keys = element_count(slots);
 }
 
-bool overlaps_batching(const TensorView& result, const Batching& batching) {
-  return std::ranges::any_of(
-      std::array{&batching.q_offsets, &batching.kv_offsets, &batching.kv_lengths,
-                 &batching.page_table},
-      [&](const auto* input) { return *input && may_overlap(result, **input); });
+void list_batching(Step& step, Batching& batching) {
+  step.reads("q_offsets", batching.q_offsets);
+  step.reads("kv_offsets", batching.kv_offsets);
+  step.reads("kv_lengths", batching.kv_lengths);
+  step.reads("page_table", batching.page_table);
 }
 
 }  // namespace tilewright

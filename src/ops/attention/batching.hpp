@@ -3,6 +3,7 @@
 
 #include "ops/arguments.hpp"
 #include "ops/attention/problem.hpp"
+#include "ops/step.hpp"
 
 namespace tilewright {
 
@@ -22,6 +23,6 @@ TensorView arrange_keys(const Arguments& check, std::string_view name, const Ten
 void read_pages(const Arguments& check, const TensorView& k, const TensorView& v,
                 Batching& batching);
 
-bool overlaps_batching(const TensorView& result, const Batching& batching);
+void list_batching(Step& step, Batching& batching);
 
 }  // namespace tilewright

@@ -14,9 +14,9 @@ int64_t size_from_end(const TensorView& view, int place) {
 
 }  // namespace
 
-AttentionCall::AttentionCall(std::string_view op, const TensorView& q, const TensorView& k,
+AttentionCall::AttentionCall(Arguments& arguments, const TensorView& q, const TensorView& k,
                              const TensorView& v, const AttentionOptions& options)
-    : check(op, Quantized::allowed) {
+    : check(arguments) {
   check.floating("q", q);
   check_operand("q", q, q);
   check_operand("k", k, q);
@@ -27,15 +27,8 @@ AttentionCall::AttentionCall(std::string_view op, const TensorView& q, const Ten
   const TensorView values = arrange_keys(check, "v", v, problem);
   agree_on_sizes(rows, keys, values);
   agree_on_batch(rows, keys, values);
-
-  if (problem.q_offsets) {
-    shape = {problem.rows, problem.heads, problem.dv};
-  } else if (std::max({q.rank(), k.rank(), v.rank()}) > 2) {
-    shape = append(problem.batch, {problem.heads, problem.rows, problem.dv});
-  } else {
-    shape = {problem.rows, problem.dv};
-  }
-  check.shape("the result", shape);
+  shape = shape_of_result(q, k, v);
+  check.shape("the result", shape.sizes());
   problem.q = like_rows(q);
   problem.k = like_keys(k);
   problem.v = like_keys(v);
@@ -96,6 +89,26 @@ void AttentionCall::agree_on_batch(const TensorView& q, const TensorView& k, con
     check.fail("the batch must be the ", problem.batch[0],
                " sequences of the offsets or the page table, got ", *batch);
   }
+}
+
+Shape AttentionCall::shape_of_result(const TensorView& q, const TensorView& k,
+                                     const TensorView& v) const {
+  const Shape::Source columns{v.storage, v.rank() - 1};
+  if (problem.q_offsets || std::max({q.rank(), k.rank(), v.rank()}) == 2) {
+    return Shape(q).without_last(1).then(problem.dv, columns);
+  }
+  Shape batch;
+  if (problem.page_table) {
+    batch = batch.then(*problem.page_table, 0);
+  } else if (problem.kv_offsets) {
+    batch = batch.then(problem.batch[0], {problem.kv_offsets->storage, 0, 1});
+  } else {
+    for (const TensorView* view : {&q, &k, &v}) {
+      batch = *batch.broadcast_with(Shape(*view).without_last(3));
+    }
+  }
+  const Shape heads = q.rank() > 2 ? batch.then(q, -3) : batch.then(1, {});
+  return heads.then(q, -2).then(problem.dv, columns);
 }
 
 void AttentionCall::read_scalars(const AttentionOptions& options) {
@@ -178,13 +191,15 @@ TensorView AttentionCall::like_heads(std::string_view name, const TensorView& vi
   return unsqueeze(unsqueeze(check.broadcast(name, view, per_head), rank), rank);
 }
 
-bool AttentionCall::overlaps_keys_or_options(const TensorView& result) const {
-  for (const auto* input : {&problem.biases[0], &problem.biases[1], &problem.mask,
-                            &problem.alibi_slopes, &problem.sinks}) {
-    if (*input && may_overlap(result, **input)) return true;
-  }
-  return may_overlap(result, problem.k) || may_overlap(result, problem.v) ||
-         overlaps_batching(result, problem);
+void list_inputs(Step& step, AttentionProblem& problem) {
+  step.reads_in_place("q", problem.q);  // Kernels read a row of q before they write its result.
+  step.reads("k", problem.k);
+  step.reads("v", problem.v);
+  for (auto& bias : problem.biases) step.reads("bias", bias);
+  step.reads("mask", problem.mask);
+  step.reads("alibi_slopes", problem.alibi_slopes);
+  step.reads("sinks", problem.sinks);
+  list_batching(step, problem);
 }
 
 }  // namespace tilewright

@@ -3,6 +3,7 @@
 
 #include "ops/arguments.hpp"
 #include "ops/attention/problem.hpp"
+#include "ops/step.hpp"
 
 namespace tilewright {
 
@@ -10,7 +11,7 @@ namespace tilewright {
 class AttentionCall {
  public:
   // Checks only what decides the result's shape.
-  AttentionCall(std::string_view op, const TensorView& q, const TensorView& k, const TensorView& v,
+  AttentionCall(Arguments& arguments, const TensorView& q, const TensorView& k, const TensorView& v,
                 const AttentionOptions& options);
 
   void read_options(const AttentionOptions& options);
@@ -22,18 +23,19 @@ class AttentionCall {
   TensorView like_scores(std::string_view name, const TensorView& view);
   TensorView like_heads(std::string_view name, const TensorView& view);
 
-  // Whether a result may share memory with an input other than q.
-  bool overlaps_keys_or_options(const TensorView& result) const;
-
-  Arguments check;
+  Arguments& check;
   AttentionProblem problem;
-  Dims shape;  // The result's.
+  Shape shape;  // The result's.
 
  private:
   void check_operand(std::string_view name, const TensorView& view, const TensorView& q);
   void agree_on_sizes(const TensorView& q, const TensorView& k, const TensorView& v);
   void agree_on_batch(const TensorView& q, const TensorView& k, const TensorView& v);
+  Shape shape_of_result(const TensorView& q, const TensorView& k, const TensorView& v) const;
   void read_scalars(const AttentionOptions& options);
 };
+
+// Lists all that the forward pass reads.
+void list_inputs(Step& step, AttentionProblem& problem);
 
 }  // namespace tilewright

@@ -78,7 +78,6 @@ struct AppendProblem : Batching {
 struct MergeProblem {
   std::span<const TensorView> outs, lses;
   TensorView out, lse;
-  bool result_overlaps_input = false;
 };
 
 }  // namespace tilewright

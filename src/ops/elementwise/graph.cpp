@@ -1,9 +1,11 @@
 #include "ops/elementwise/graph.hpp"
 
 #include <array>
+#include <atomic>
 #include <map>
 
 #include "core/text.hpp"
+#include "tilewright/elementwise.hpp"
 
 namespace tilewright {
 
@@ -47,6 +49,35 @@ class Flattener {
   int ops_ = 0;
 };
 
+constexpr std::size_t kMaxFolded = 8;
+
+std::size_t most_operands(Op op) {
+  return op == Op::add || op == Op::mul ? kMaxFolded : arity_of(op);
+}
+
+void check_operand_count(Op op, std::size_t count) {
+  const auto arity = static_cast<std::size_t>(arity_of(op));
+  if (op > Op::where || count < arity || count > most_operands(op)) {
+    fail<TypeError>(name_of(op), "expected ", arity, most_operands(op) > arity ? " to 8" : "",
+                    " operands, got ", count);
+  }
+}
+
+// For each op, its expression for each number of operands, from the fewest.
+std::vector<std::vector<Fused>> list_single_ops() {
+  std::vector<std::vector<Fused>> expressions(static_cast<int>(Op::where) + 1);
+  for (std::size_t code = 0; code < expressions.size(); ++code) {
+    const auto op = static_cast<Op>(code);
+    std::vector<Expr> inputs;
+    while (inputs.size() < most_operands(op)) {
+      inputs.push_back(Expr::input(static_cast<int>(inputs.size())));
+      if (std::ssize(inputs) >= arity_of(op))
+        expressions[code].push_back(Fused({fold(op, inputs)}));
+    }
+  }
+  return expressions;
+}
+
 }  // namespace
 
 std::string_view name_of(Op op) {
@@ -59,19 +90,28 @@ std::string_view name_of(Op op) {
   return kNames[index];
 }
 
-SingleOpGraph::SingleOpGraph(Op op, std::size_t inputs) {
-  const bool folds = op == Op::add || op == Op::mul;
-  const auto arity = static_cast<std::size_t>(arity_of(op));
-  if (inputs < arity || inputs > (folds ? kMaxFolded : arity)) {
-    fail<TypeError>(name_of(op), "expected ", arity, folds ? " to 8" : "", " operands, got ",
-                    inputs);
-  }
-  const auto count = static_cast<int>(inputs);
-  for (int i = 0; i < count; ++i) nodes_[++output_] = {GraphNode::Kind::input, op, {}, {i}, {}};
-  nodes_[++output_] = {GraphNode::Kind::apply, op, {}, {0, 1, 2}, {}};
-  for (int i = arity_of(op); i < count; ++i, ++output_) {
-    nodes_[output_ + 1] = {GraphNode::Kind::apply, op, {}, {output_, i}, {}};
-  }
+Expr fold(Op op, const std::vector<Expr>& operands) {
+  check_operand_count(op, operands.size());
+  const auto rest = operands.begin() + arity_of(op);
+  Expr result(op, {operands.begin(), rest});
+  for (auto next = rest; next != operands.end(); ++next) result = Expr(op, {result, *next});
+  return result;
+}
+
+const Fused& expression_of(Op op, std::size_t inputs) {
+  static const auto expressions = list_single_ops();
+  check_operand_count(op, inputs);
+  return expressions[static_cast<int>(op)][inputs - arity_of(op)];
+}
+
+const Fused& clamp_expression() {
+  static const Fused expression({clamp(Expr::input(0), Expr::input(1), Expr::input(2))});
+  return expression;
+}
+
+const Fused& scale_expression() {
+  static const Fused expression({Expr::input(0).scaled(Expr::input(1), Expr::input(2))});
+  return expression;
 }
 
 Expr Expr::input(int index) {
@@ -98,6 +138,10 @@ Expr Expr::to(DType dtype) const {
   return Expr(make_node({GraphNode::Kind::cast, {}, dtype, {}, {}}, {*this}));
 }
 
+Expr Expr::scaled(const Expr& factor, const Expr& bias) const {
+  return Expr(make_node({GraphNode::Kind::scale, {}, {}, {}, {}}, {*this, factor, bias}));
+}
+
 Fused::Fused(const std::vector<Expr>& outputs) {
   if (outputs.empty() || outputs.size() >= kMaxFusedTensors) {
     fail<ValueError>("fuse", "expected 1 to ", kMaxFusedTensors - 1, " outputs, got ",
@@ -107,7 +151,8 @@ Fused::Fused(const std::vector<Expr>& outputs) {
   std::vector<int> numbers;
   numbers.reserve(outputs.size());
   for (const Expr& output : outputs) numbers.push_back(flattener.add(output.node()));
-  graph_ = std::make_shared<Graph>(Graph{std::move(flattener.nodes), std::move(numbers)});
+  static std::atomic<std::uint64_t> made = 0;
+  graph_ = std::make_shared<Graph>(Graph{std::move(flattener.nodes), std::move(numbers), ++made});
 }
 
 }  // namespace tilewright

@@ -10,7 +10,7 @@
 namespace tilewright {
 
 struct GraphNode {
-  enum class Kind : std::uint8_t { input, constant, cast, apply };
+  enum class Kind : std::uint8_t { input, constant, cast, scale, apply };
 
   Kind kind;
   Op op;             // For apply.
@@ -22,6 +22,7 @@ struct GraphNode {
 struct Fused::Graph {
   std::vector<GraphNode> nodes;
   std::vector<int> outputs;
+  std::uint64_t identity;  // No other graph has it, even after this one is gone.
 };
 
 // Every op has at most three new leaves.
@@ -32,18 +33,19 @@ std::string_view name_of(Op op);
 constexpr int arity_of(Op op) { return op < Op::add ? 1 : op < Op::where ? 2 : 3; }
 constexpr bool is_comparison(Op op) { return op >= Op::eq && op <= Op::ge; }
 
-// One op over its inputs. add and mul fold up to eight from the left.
-class SingleOpGraph {
- public:
-  SingleOpGraph(Op op, std::size_t inputs);
+// How many of its arguments are earlier nodes.
+constexpr int arity_of(const GraphNode& node) {
+  using Kind = GraphNode::Kind;
+  if (node.kind == Kind::apply) return arity_of(node.op);
+  return node.kind == Kind::scale ? 3 : node.kind == Kind::cast ? 1 : 0;
+}
 
-  std::span<const GraphNode> nodes() const { return {nodes_, std::size_t(output_) + 1}; }
-  std::span<const int> outputs() const { return {&output_, 1}; }
+// One op on its operands. add and mul fold up to eight from the left.
+Expr fold(Op op, const std::vector<Expr>& operands);
 
- private:
-  static constexpr std::size_t kMaxFolded = 8;
-  GraphNode nodes_[2 * kMaxFolded];
-  int output_ = -1;
-};
+// Single ops over their inputs, in order.
+const Fused& expression_of(Op op, std::size_t inputs);
+const Fused& clamp_expression();
+const Fused& scale_expression();
 
 }  // namespace tilewright

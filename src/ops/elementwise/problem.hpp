@@ -48,9 +48,13 @@ struct ElementwiseProblem {
 };
 
 struct CopyProblem {
-  const TensorView& source;  // It broadcasts to the destination.
-  const TensorView& destination;
+  TensorView source;  // It broadcasts to the destination.
+  TensorView destination;
   bool overlaps = false;
+
+  bool is_idle() const {
+    return source.dtype == destination.dtype && same_elements(source, destination);
+  }
 };
 
 }  // namespace tilewright

@@ -1,6 +1,7 @@
 #include "core/convert.hpp"
-#include "ops/arguments.hpp"
+#include "ops/indexing/plans.hpp"
 #include "ops/indexing/problem.hpp"
+#include "ops/planner.hpp"
 
 namespace tilewright {
 namespace {
@@ -36,16 +37,21 @@ TensorView corner(const Arguments& check, std::string_view name, TensorView view
 }
 
 // The shape of the slices that a 1-D index names.
-Dims shape_of_slices(const Arguments& check, const TensorView& x, int dim,
-                     const TensorView& index) {
+Shape shape_of_slices(const Arguments& check, const TensorView& x, int dim,
+                      const TensorView& index) {
   if (index.rank() > 1) check.fail("index must have at most one dimension, got ", index.sizes);
-  Dims sizes = x.sizes;
-  if (x.rank() > 0) {
-    sizes[dim] = element_count(index.sizes);
-  } else if (element_count(index.sizes) != 1) {
+  if (x.rank() == 0 && element_count(index.sizes) != 1) {
     check.fail("index must have one element if x has no dimensions, got ", index.sizes);
   }
-  return sizes;
+  Shape shape;
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    if (axis != dim) {
+      shape = shape.then(x, axis);
+    } else {
+      shape = index.rank() == 1 ? shape.then(index, 0) : shape.then(1, {});
+    }
+  }
+  return shape;
 }
 
 // A 1-D index, repeated along the other axes of `sizes`.
@@ -57,117 +63,143 @@ TensorView spread(TensorView index, int dim, const Dims& sizes) {
   return index;
 }
 
-void run_gather(const Arguments& check, const IndexedAccess& access, const TensorView& index,
-                bool out_is_fresh, Context& context) {
-  const Backend& backend = check.backend();
+void add_gather(Planner& plan, const IndexedAccess& access, const TensorView& index,
+                const Result& result) {
   if (element_count(access.values.sizes) == 0) return;
-  const bool overlaps =
-      may_overlap(access.values, access.table) || may_overlap(access.values, index);
-  backend.gather.run(
-      {access, {check.op(), index, access.table.sizes[access.dim]}, overlaps, out_is_fresh},
-      context);
+  const IndexCheck indices{plan.op(), index, access.table.sizes[access.dim]};
+  auto& step = plan.add(&Backend::gather, GatherProblem{access, indices, result.is_fresh});
+  step.reads("x", step.problem.access.table);
+  step.reads("index", step.problem.check.index);
+  step.writes(result, step.problem.access.values);
 }
 
-void gather_elements(const TensorView& x, int64_t dim, const TensorView& index,
-                     const TensorView& out, bool out_is_fresh, Context& context) {
-  Arguments check("gather");
-  const int axis = check_table_and_index(check, x, dim, index);
-  const TensorView indices = at_least_1d(index);
-  const TensorView table = corner(check, "x", at_least_1d(x), indices, axis);
-  check.output("out", out, x.dtype, index.sizes);
-  run_gather(check, {table, indices, at_least_1d(out), axis}, index, out_is_fresh, context);
+struct ScatterWithNumber : ScatterProblem {
+  int64_t number = 0;  // Holds the one element of a src that is no tensor.
+};
+
+ScatterWithNumber& add_scatter(Planner& plan, const TensorView& x, const IndexedAccess& access,
+                               const TensorView& index, Reduce reduce, const Result& result) {
+  const IndexCheck indices{plan.op(), index, access.table.sizes[access.dim]};
+  auto& step =
+      plan.add(&Backend::scatter, ScatterWithNumber{{access, indices, at_least_1d(x), reduce}});
+  step.reads_in_place("x", step.problem.initial);
+  step.reads("index", step.problem.check.index);
+  step.reads("src", step.problem.access.values);
+  step.writes(result, step.problem.access.table);
+  return step.problem;
 }
 
-void run_scatter(const Arguments& check, const TensorView& x, const IndexedAccess& access,
-                 const TensorView& index, Reduce reduce, Context& context) {
-  const bool overlaps =
-      may_overlap(access.table, access.values) || may_overlap(access.table, index);
-  check.backend().scatter.run({access,
-                               {check.op(), index, access.table.sizes[access.dim]},
-                               at_least_1d(x),
-                               reduce,
-                               overlaps},
-                              context);
+void check_fits(const Arguments& check, Scalar number, DType dtype) {
+  const bool is_integer = !is_floating(dtype) && dtype != DType::boolean;
+  if (is_integer && round_scalar(number, dtype).real() != std::trunc(number.real())) {
+    check.fail("src must fit in ", dtype, ", got ", number.real());
+  }
 }
 
-void scatter_slices(std::string_view op, const TensorView& x, int64_t dim, const TensorView& index,
-                    const TensorView& src, const TensorView& out, Reduce reduce, Context& context) {
-  Arguments check(op);
-  const int axis = check_table_and_index(check, x, dim, index);
-  check.input("src", src);
-  check.dtype("src", src, x.dtype);
-  const Dims sizes = shape_of_slices(check, x, axis, index);
-  const TensorView values = at_least_1d(src);
-  check.sizes("src", values, x.rank() == 0 ? Dims{1} : sizes);
-  check.output("out", out, x.dtype, x.sizes);
-  run_scatter(check, x, {at_least_1d(out), spread(index, axis, values.sizes), values, axis}, index,
-              reduce, context);
+Plan plan_slices(std::string_view op, const TensorView& x, int64_t dim, const TensorView& index,
+                 const TensorView& src, Reduce reduce, const Out& out, const Context& context) {
+  return Planner::make(op, context, [&](Planner& plan) {
+    const int axis = check_table_and_index(plan, x, dim, index);
+    plan.input("src", src);
+    plan.dtype("src", src, x.dtype);
+    const Shape slices = shape_of_slices(plan, x, axis, index);
+    const TensorView values = at_least_1d(src);
+    plan.sizes("src", values, x.rank() == 0 ? Dims{1} : slices.sizes());
+    const Result result = plan.result_like("out", out, x);
+    add_scatter(plan, x,
+                {at_least_1d(result.view), spread(index, axis, values.sizes), values, axis}, index,
+                reduce, result);
+  });
 }
 
 }  // namespace
 
+Plan plan_gather(const TensorView& x, int64_t dim, const TensorView& index, const Out& out,
+                 const Context& context) {
+  return Planner::make("gather", context, [&](Planner& plan) {
+    const int axis = check_table_and_index(plan, x, dim, index);
+    const TensorView indices = at_least_1d(index);
+    const TensorView table = corner(plan, "x", at_least_1d(x), indices, axis);
+    const Result result = plan.result("out", out, x.dtype, index);
+    add_gather(plan, {table, indices, at_least_1d(result.view), axis}, index, result);
+  });
+}
+
+Plan plan_index_select(const TensorView& x, int64_t dim, const TensorView& index, const Out& out,
+                       const Context& context) {
+  return Planner::make("index_select", context, [&](Planner& plan) {
+    const int axis = check_table_and_index(plan, x, dim, index);
+    const Result result = plan.result("out", out, x.dtype, shape_of_slices(plan, x, axis, index));
+    const TensorView values = at_least_1d(result.view);
+    add_gather(plan, {at_least_1d(x), spread(index, axis, values.sizes), values, axis}, index,
+               result);
+  });
+}
+
+Plan plan_scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
+                  Reduce reduce, const Out& out, const Context& context) {
+  return Planner::make("scatter", context, [&](Planner& plan) {
+    const int axis = check_table_and_index(plan, x, dim, index);
+    if (reduce > Reduce::amax) plan.fail("reduce must be a Reduce, got ", static_cast<int>(reduce));
+    if (reduce == Reduce::mean && x.dtype == DType::boolean) {
+      plan.fail<TypeError>("a mean needs numbers, got bool");
+    }
+    const TensorView indices = at_least_1d(index);
+    corner(plan, "x", at_least_1d(x), indices, axis);
+
+    TensorView values;
+    const auto* number = std::get_if<Scalar>(&src);
+    if (number != nullptr) {
+      check_fits(plan, *number, x.dtype);
+      values = broadcast_to({nullptr, 0, x.dtype, Device{}, {}, {}}, indices.sizes);
+    } else {
+      const auto& tensor = std::get<TensorView>(src);
+      plan.input("src", tensor);
+      plan.dtype("src", tensor, x.dtype);
+      values = corner(plan, "src", at_least_1d(tensor), indices, -1);
+    }
+    const Result result = plan.result_like("out", out, x);
+    ScatterWithNumber& problem = add_scatter(
+        plan, x, {at_least_1d(result.view), indices, values, axis}, index, reduce, result);
+    if (number == nullptr) return;
+    write_scalar(&problem.number, x.dtype, *number);
+    problem.access.values.storage = &problem.number;
+  });
+}
+
+Plan plan_index_copy(const TensorView& x, int64_t dim, const TensorView& index,
+                     const TensorView& src, const Out& out, const Context& context) {
+  return plan_slices("index_copy", x, dim, index, src, Reduce::none, out, context);
+}
+
+Plan plan_index_add(const TensorView& x, int64_t dim, const TensorView& index,
+                    const TensorView& src, const Out& out, const Context& context) {
+  return plan_slices("index_add", x, dim, index, src, Reduce::sum, out, context);
+}
+
 void gather(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& out,
             Context& context) {
-  gather_elements(x, dim, index, out, false, context);
-}
-
-void gather_fresh(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& out,
-                  Context& context) {
-  gather_elements(x, dim, index, out, true, context);
-}
-
-Dims index_select_shape(const TensorView& x, int64_t dim, const TensorView& index) {
-  Arguments check("index_select");
-  return shape_of_slices(check, x, check_table_and_index(check, x, dim, index), index);
+  plan_gather(x, dim, index, out, context).run(context);
 }
 
 void index_select(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& out,
                   Context& context) {
-  Arguments check("index_select");
-  const int axis = check_table_and_index(check, x, dim, index);
-  check.output("out", out, x.dtype, shape_of_slices(check, x, axis, index));
-  const TensorView values = at_least_1d(out);
-  run_gather(check, {at_least_1d(x), spread(index, axis, values.sizes), values, axis}, index, false,
-             context);
+  plan_index_select(x, dim, index, out, context).run(context);
 }
 
 void scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
              const TensorView& out, Reduce reduce, Context& context) {
-  Arguments check("scatter");
-  const int axis = check_table_and_index(check, x, dim, index);
-  if (reduce > Reduce::amax) check.fail("reduce must be a Reduce, got ", static_cast<int>(reduce));
-  if (reduce == Reduce::mean && x.dtype == DType::boolean)
-    check.fail<TypeError>("a mean needs numbers, got bool");
-  const TensorView indices = at_least_1d(index);
-  corner(check, "x", at_least_1d(x), indices, axis);
-
-  TensorView values;
-  int64_t element = 0;
-  if (const auto* tensor = std::get_if<TensorView>(&src)) {
-    check.input("src", *tensor);
-    check.dtype("src", *tensor, x.dtype);
-    values = corner(check, "src", at_least_1d(*tensor), indices, -1);
-  } else {
-    const Scalar number = std::get<Scalar>(src);
-    const bool is_integer = !is_floating(x.dtype) && x.dtype != DType::boolean;
-    if (is_integer && round_scalar(number, x.dtype).real() != std::trunc(number.real())) {
-      check.fail("src must fit in ", x.dtype, ", got ", number.real());
-    }
-    write_scalar(&element, x.dtype, number);
-    values = broadcast_to(view(&element, x.dtype, {}), indices.sizes);
-  }
-  check.output("out", out, x.dtype, x.sizes);
-  run_scatter(check, x, {at_least_1d(out), indices, values, axis}, index, reduce, context);
+  plan_scatter(x, dim, index, src, reduce, out, context).run(context);
 }
 
 void index_copy(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
                 const TensorView& out, Context& context) {
-  scatter_slices("index_copy", x, dim, index, src, out, Reduce::none, context);
+  plan_index_copy(x, dim, index, src, out, context).run(context);
 }
 
 void index_add(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
                const TensorView& out, Context& context) {
-  scatter_slices("index_add", x, dim, index, src, out, Reduce::sum, context);
+  plan_index_add(x, dim, index, src, out, context).run(context);
 }
 
 }  // namespace tilewright

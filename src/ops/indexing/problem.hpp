@@ -10,7 +10,7 @@ namespace tilewright {
 // The indices as the caller gave them. The back end checks their values.
 struct IndexCheck {
   std::string_view op;
-  const TensorView& index;
+  TensorView index;
   int64_t bound;
   std::optional<int64_t> ignored{};
 };
@@ -29,8 +29,8 @@ struct IndexedAccess {
 struct GatherProblem {
   IndexedAccess access;
   IndexCheck check;
-  bool overlaps;
   bool out_is_fresh;  // Nobody sees it after an error, so indices may be checked on the way.
+  bool overlaps = false;
 };
 
 // table = initial, then table[index] = reduce(table[index], values).
@@ -39,7 +39,7 @@ struct ScatterProblem {
   IndexCheck check;
   TensorView initial;
   Reduce reduce;
-  bool overlaps;  // The table with the index or the values.
+  bool overlaps = false;
 };
 
 // Forward, `losses` is written from `scores`; backward, the other way round with their gradients.
@@ -47,14 +47,9 @@ struct NllLossProblem {
   TensorView scores;  // [classes, target's shape...]
   TensorView losses;  // Target's shape, or no dimensions.
   IndexCheck target;
-  const NllLossOptions& options;
+  NllLossOptions options;
   bool is_backward;
-  bool overlaps;
+  bool overlaps = false;
 };
-
-// What the bindings need in order to allocate results.
-Dims index_select_shape(const TensorView& x, int64_t dim, const TensorView& index);
-void gather_fresh(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& out,
-                  Context& context);
 
 }  // namespace tilewright

@@ -1,55 +1,63 @@
 // select_scatter and slice_scatter: two copies, so every back end has them.
 
-#include "ops/arguments.hpp"
-#include "tilewright/copy.hpp"
-#include "tilewright/indexing.hpp"
+#include "ops/indexing/plans.hpp"
+#include "ops/planner.hpp"
 
 namespace tilewright {
 namespace {
 
-int check_tensors(Arguments& check, const TensorView& x, const TensorView& src, int64_t dim,
-                  const TensorView& out) {
-  check.input("x", x);
-  check.input("src", src);
-  check.output("out", out, x.dtype, x.sizes);
-  return check.axis(dim, x.rank());
-}
-
-void replace_part(const Arguments& check, const TensorView& x, const TensorView& src,
-                  const TensorView& out, const TensorView& part, Context& context) {
-  check.sizes("src", src, part.sizes);
-  if (!same_elements(x, out) && may_overlap(src, out)) {
-    check.fail("src must not overlap out, unless out is x");
-  }
-  copy(x, out, context);
-  copy(src, part, context);
+// cut(plan, view, axis) gives the part of a view that src replaces.
+template <class Cut>
+Plan plan_replacement(std::string_view op, const TensorView& x, const TensorView& src, int64_t dim,
+                      const Out& out, const Context& context, const Cut& cut) {
+  return Planner::make(op, context, [&](Planner& plan) {
+    plan.input("x", x);
+    plan.input("src", src);
+    const Result result = plan.result_like("out", out, x);
+    const TensorView part = cut(plan, result.view, plan.axis(dim, x.rank()));
+    plan.sizes("src", src, part.sizes);
+    plan.add_copy("x", x, result, result.view);
+    plan.add_copy("src", src, result, part);
+  });
 }
 
 }  // namespace
 
+Plan plan_select_scatter(const TensorView& x, const TensorView& src, int64_t dim, int64_t index,
+                         const Out& out, const Context& context) {
+  const auto cut = [index](const Arguments& check, const TensorView& whole, int axis) {
+    const int64_t size = whole.sizes[axis];
+    if (index < -size || index >= size) {
+      check.fail<IndexError>("index ", index, " is out of range for size ", size);
+    }
+    return select(whole, axis, index < 0 ? index + size : index);
+  };
+  return plan_replacement("select_scatter", x, src, dim, out, context, cut);
+}
+
+Plan plan_slice_scatter(const TensorView& x, const TensorView& src, int64_t dim, const Slice& part,
+                        const Out& out, const Context& context) {
+  const auto cut = [&part](const Arguments& check, const TensorView& whole, int axis) {
+    if (part.step < 1) check.fail("step must be positive, got ", part.step);
+    const int64_t size = whole.sizes[axis];
+    const auto resolve = [size](int64_t end) {
+      return std::clamp<int64_t>(end < 0 ? end + size : end, 0, size);
+    };
+    const Range range{resolve(part.start.value_or(0)), resolve(part.end.value_or(size))};
+    const int64_t count = range.empty() ? 0 : (range.size() - 1) / part.step + 1;
+    return slice(whole, axis, range.begin, count, part.step);
+  };
+  return plan_replacement("slice_scatter", x, src, dim, out, context, cut);
+}
+
 void select_scatter(const TensorView& x, const TensorView& src, int64_t dim, int64_t index,
                     const TensorView& out, Context& context) {
-  Arguments check("select_scatter");
-  const int axis = check_tensors(check, x, src, dim, out);
-  const int64_t size = x.sizes[axis];
-  if (index < -size || index >= size) {
-    check.fail<IndexError>("index ", index, " is out of range for size ", size);
-  }
-  replace_part(check, x, src, out, select(out, axis, index < 0 ? index + size : index), context);
+  plan_select_scatter(x, src, dim, index, out, context).run(context);
 }
 
 void slice_scatter(const TensorView& x, const TensorView& src, int64_t dim, const Slice& part,
                    const TensorView& out, Context& context) {
-  Arguments check("slice_scatter");
-  const int axis = check_tensors(check, x, src, dim, out);
-  if (part.step < 1) check.fail("step must be positive, got ", part.step);
-  const int64_t size = x.sizes[axis];
-  const auto resolve = [size](int64_t end) {
-    return std::clamp<int64_t>(end < 0 ? end + size : end, 0, size);
-  };
-  const Range range{resolve(part.start.value_or(0)), resolve(part.end.value_or(size))};
-  const int64_t count = range.empty() ? 0 : (range.size() - 1) / part.step + 1;
-  replace_part(check, x, src, out, slice(out, axis, range.begin, count, part.step), context);
+  plan_slice_scatter(x, src, dim, part, out, context).run(context);
 }
 
 }  // namespace tilewright

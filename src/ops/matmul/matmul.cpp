@@ -1,7 +1,8 @@
 #include "tilewright/matmul.hpp"
 
-#include "ops/arguments.hpp"
+#include "ops/matmul/plans.hpp"
 #include "ops/matmul/problem.hpp"
+#include "ops/planner.hpp"
 
 namespace tilewright {
 namespace {
@@ -9,58 +10,56 @@ namespace {
 // The two factors as the caller named and shaped them.
 class Factors {
  public:
-  Factors(Arguments& check, std::string_view a_name, const TensorView& a, std::string_view b_name,
+  Factors(Planner& plan, std::string_view a_name, const TensorView& a, std::string_view b_name,
           const TensorView& b, bool is_b_transposed)
-      : check_(check), a_is_vector_(a.rank() == 1), b_is_vector_(b.rank() == 1) {
-    check.input(a_name, a);
-    check.input(b_name, b);
-    check.dtype(b_name, b, a.dtype);
+      : plan_(plan),
+        a_name_(a_name),
+        b_name_(b_name),
+        a_is_vector_(a.rank() == 1),
+        b_is_vector_(b.rank() == 1) {
+    plan.input(a_name, a);
+    plan.input(b_name, b);
+    plan.dtype(b_name, b, a.dtype);
     if (a.rank() == 0 || b.rank() == 0) {
-      check.fail(a_name, " and ", b_name, " must have at least one dimension, got ", a.sizes,
-                 " and ", b.sizes);
+      plan.fail(a_name, " and ", b_name, " must have at least one dimension, got ", a.sizes,
+                " and ", b.sizes);
     }
-    if (is_b_transposed && b.rank() > 2) check.fail(b_name, " must be [n, k], got ", b.sizes);
+    if (is_b_transposed && b.rank() > 2) plan.fail(b_name, " must be [n, k], got ", b.sizes);
     a_ = a_is_vector_ ? unsqueeze(a, 0) : a;
     b_ = b_is_vector_ ? unsqueeze(b, 1) : is_b_transposed ? transpose(b, 0, 1) : b;
     if (k() != b_.sizes[b_.rank() - 2]) {
-      check.fail(b_name, " must have ", k(), " terms for each sum, like ", a_name, " ", a.sizes,
-                 ", got ", b.sizes);
+      plan.fail(b_name, " must have ", k(), " terms for each sum, like ", a_name, " ", a.sizes,
+                ", got ", b.sizes);
     }
-    const auto batch = broadcast_shapes(drop_last(a_.sizes, 2), drop_last(b_.sizes, 2));
-    if (!batch) check.fail("the batch dimensions must broadcast, got ", a.sizes, " and ", b.sizes);
-    batch_ = *batch;
-    check.shape("the result", result_shape());
+    const auto batch = Shape(a).without_last(2).broadcast_with(Shape(b).without_last(2));
+    if (!batch) plan.fail("the batch dimensions must broadcast, got ", a.sizes, " and ", b.sizes);
+    batch_ = batch->sizes();
+    shape_ = a_is_vector_ ? *batch : batch->then(a, -2);
+    if (!b_is_vector_) shape_ = shape_.then(b, is_b_transposed ? 0 : -1);
   }
 
-  Dims result_shape() const {
-    Dims shape = batch_;
-    if (!a_is_vector_) shape.push_back(m());
-    if (!b_is_vector_) shape.push_back(n());
-    return shape;
-  }
-
-  void multiply(const std::optional<TensorView>& bias, const TensorView& out, Context& context) {
-    check_.output("out", out, a_.dtype, result_shape());
+  void multiply(const std::optional<TensorView>& bias, const Out& out) {
+    const Result result = plan_.result("out", out, a_.dtype, shape_);
     MatmulProblem problem{batch_,
                           m(),
                           n(),
                           k(),
                           broadcast_to(a_, append(batch_, {m(), k()})),
                           broadcast_to(b_, append(batch_, {k(), n()})),
-                          as_matrices(out),
-                          std::nullopt,
-                          may_overlap(out, a_) || may_overlap(out, b_)};
+                          as_matrices(result.view),
+                          std::nullopt};
     if (bias) {
-      check_.dtype("bias", *bias, a_.dtype);
-      const TensorView spread = check_.broadcast("bias", *bias, out.sizes);
-      problem.bias = as_matrices(spread);
-      problem.out_overlaps_input |= may_overlap(out, spread) && !same_elements(out, spread);
+      plan_.dtype("bias", *bias, a_.dtype);
+      problem.bias = as_matrices(plan_.broadcast("bias", *bias, shape_.sizes()));
     }
-    const Backend& backend = check_.backend();
-    if (element_count(out.sizes) == 0) return;
+    if (element_count(shape_.sizes()) == 0) return;
     while (fold_batch_into_rows(problem)) {
     }
-    backend.matmul.run(problem, context);
+    auto& step = plan_.add(&Backend::matmul, problem);
+    step.reads(a_name_, step.problem.a);
+    step.reads(b_name_, step.problem.b);
+    if (bias) step.reads_in_place("bias", *step.problem.bias);
+    step.writes(result, step.problem.out);
   }
 
  private:
@@ -100,33 +99,44 @@ class Factors {
     return true;
   }
 
-  Arguments& check_;
+  Planner& plan_;
+  std::string_view a_name_, b_name_;
   bool a_is_vector_, b_is_vector_;
   TensorView a_, b_;
   Dims batch_;
+  Shape shape_;
 };
 
 }  // namespace
 
+Plan plan_matmul(const TensorView& a, const TensorView& b, const Out& out, const Context& context) {
+  return Planner::make("matmul", context, [&](Planner& plan) {
+    Factors(plan, "a", a, "b", b, false).multiply(std::nullopt, out);
+  });
+}
+
+Plan plan_linear(const TensorView& x, const TensorView& weight,
+                 const std::optional<TensorView>& bias, const Out& out, const Context& context) {
+  return Planner::make("linear", context, [&](Planner& plan) {
+    Factors(plan, "x", x, "weight", weight, true).multiply(bias, out);
+  });
+}
+
 Dims matmul_shape(const TensorView& a, const TensorView& b) {
-  Arguments check("matmul");
-  return Factors(check, "a", a, "b", b, false).result_shape();
+  return plan_matmul(a, b, {}, default_context()).results()[0].view.sizes;
 }
 
 void matmul(const TensorView& a, const TensorView& b, const TensorView& out, Context& context) {
-  Arguments check("matmul");
-  Factors(check, "a", a, "b", b, false).multiply(std::nullopt, out, context);
+  plan_matmul(a, b, out, context).run(context);
 }
 
 Dims linear_shape(const TensorView& x, const TensorView& weight) {
-  Arguments check("linear");
-  return Factors(check, "x", x, "weight", weight, true).result_shape();
+  return plan_linear(x, weight, {}, {}, default_context()).results()[0].view.sizes;
 }
 
 void linear(const TensorView& x, const TensorView& weight, const std::optional<TensorView>& bias,
             const TensorView& out, Context& context) {
-  Arguments check("linear");
-  Factors(check, "x", x, "weight", weight, true).multiply(bias, out, context);
+  plan_linear(x, weight, bias, out, context).run(context);
 }
 
 }  // namespace tilewright

@@ -15,7 +15,6 @@ struct MatmulProblem {
   int64_t k = 0;
   TensorView a, b, out;
   std::optional<TensorView> bias;
-  bool out_overlaps_input = false;
 
   // The same problem as outᵀ = bᵀ·aᵀ.
   MatmulProblem transposed() const {
@@ -23,7 +22,7 @@ struct MatmulProblem {
       return transpose(view, batch.size(), batch.size() + 1);
     };
     const auto turned_bias = bias ? std::optional(turn(*bias)) : std::nullopt;
-    return {batch, n, m, k, turn(b), turn(a), turn(out), turned_bias, out_overlaps_input};
+    return {batch, n, m, k, turn(b), turn(a), turn(out), turned_bias};
   }
 };
 

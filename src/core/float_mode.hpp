@@ -6,20 +6,27 @@
 #include <cfenv>
 #endif
 
-namespace tilewright::cpu {
+namespace tilewright {
 
 // Rounds to nearest, keeps subnormals and masks traps for the length of a scope, whatever the
-// thread was set to. Without it a result would depend on which thread computed it.
+// thread was set to. Without it a result would depend on the caller, and on which thread
+// computed it.
 class DefaultFloatMode {
  public:
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
 
 #ifdef __x86_64__
-  DefaultFloatMode() { _mm_setcsr(kAllTrapsMasked); }
-  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+  // Writing the register stalls the core, so the usual mode is left alone.
+  DefaultFloatMode() {
+    if ((saved_ & ~kFlags) != kAllTrapsMasked) _mm_setcsr(kAllTrapsMasked);
+  }
+  ~DefaultFloatMode() {
+    if (_mm_getcsr() != saved_) _mm_setcsr(saved_);
+  }
 
  private:
+  static constexpr unsigned kFlags = 0x3f;
   static constexpr unsigned kAllTrapsMasked = 0x1f80;
   unsigned saved_ = _mm_getcsr();
 #else
@@ -34,4 +41,4 @@ class DefaultFloatMode {
 #endif
 };
 
-}  // namespace tilewright::cpu
+}  // namespace tilewright

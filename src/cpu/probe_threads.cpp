@@ -1,0 +1,30 @@
+// Runs the best target's probes on every thread.
+
+#include "cpu/target.hpp"
+#include "cpu/threads/parallel.hpp"
+#include "ops/probes.hpp"
+
+namespace tilewright {
+
+double probe_multiply_add(int64_t rounds, bool bf16, Context& context) {
+  constexpr int kPieces = 8;
+  const cpu::Probes probes = cpu::active_targets().front().probes();
+  const auto probe = bf16 ? probes.multiply_add_bf16 : probes.multiply_add;
+  const int threads = context.executor().concurrency();
+  std::atomic<double> operations = 0;
+  cpu::run_tasks(context, threads, int64_t{threads} * kPieces,
+                 [&](int64_t, int) { operations += probe(rounds / kPieces); });
+  return operations;
+}
+
+void probe_memory(const std::byte* source, std::byte* destination, int64_t bytes,
+                  Context& context) {
+  const cpu::Probes probes = cpu::active_targets().front().probes();
+  const int threads = context.executor().concurrency();
+  cpu::run_ranges(context, threads, bytes, kCacheLine, 4, [&](Range some, int) {
+    if (destination == nullptr) return probes.read(source + some.begin, some.size());
+    probes.stream(source + some.begin, destination + some.begin, some.size());
+  });
+}
+
+}  // namespace tilewright

@@ -1,0 +1,51 @@
+// A plan is one call, checked: its results' layouts, and the kernels that compute them.
+//
+// It is made from shapes, strides, dtypes and options. The addresses in its arguments are only
+// carried along, so they may be null in a plan that is asked but never run.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "ops/step.hpp"
+
+namespace tilewright {
+
+// Where a result goes. If it is empty, the plan lays out a fresh one, for the caller to place().
+using Out = std::optional<TensorView>;
+
+class Plan {
+ public:
+  // Empty if the call is supported.
+  const std::optional<Refusal>& refusal() const { return refusal_; }
+
+  // Throws the refusal if the arguments are wrong. A call that only lacks a kernel has results.
+  std::span<const Result> results() const;
+
+  // These give a tensor its memory, or other memory for another run.
+  void place(int result, void* storage);
+  void place_input(int input, void* storage);
+
+  // Runs the kernels, unless the plan or an address is refused. A plan serves one thread at a time.
+  // Kernels throw for bad values, such as an index that is out of range.
+  [[nodiscard]] std::optional<Refusal> try_run(Context& context);
+  // The same, but it throws the refusal.
+  void run(Context& context);
+
+ private:
+  friend class Planner;
+
+  std::optional<Refusal> check_addresses();
+  std::optional<Refusal> check_overlap(std::size_t step, Use& written);
+  void run_staged(Step& step, std::span<Use> uses, Context& context) const;
+
+  std::string_view op_;
+  Device device_;
+  std::optional<Refusal> refusal_;
+  std::vector<Result> results_;
+  std::vector<std::unique_ptr<Step>> steps_;
+};
+
+}  // namespace tilewright
