@@ -65,6 +65,15 @@ TensorView Call::listed(std::string_view name, nb::handle object, bool as_floats
   return input(name, object);
 }
 
+Weights Call::weights(std::string_view name, nb::handle object) {
+  if (numpy::is_array(object) || torch::is_tensor(object) ||
+      !nb::hasattr(object.type(), "_panel_columns")) {
+    return input(name, object);
+  }
+  return {input(name, owners_.emplace_back(object.attr("_stored"))),
+          nb::cast<int>(object.attr("_panel_columns"))};
+}
+
 TensorView Call::target(std::string_view name, nb::handle object) {
   targets_.at(target_count_++) = object;
   return view_of(name, object, true);

@@ -56,7 +56,7 @@ nb::object Call::allocate_on_host(TensorView& layout, bool is_torch) {
   if (importer_.is_valid() && view.dtype == DType::bf16) view.dtype = DType::i16;
   const int64_t bytes = element_count(view.sizes) * size_of(view.dtype);
   nb::object owner;
-  if (bytes >= kSmallestPooledResult && caller_ == Caller::user) {
+  if (bytes >= kSmallestPooledResult && caller_ == Caller::user && !keeps_results_) {
     owner = take_result_memory(bytes, view.storage);
   }
   const auto create = [&] { return (is_torch ? torch::create : numpy::create)(view, owner); };

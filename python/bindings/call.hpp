@@ -12,6 +12,7 @@
 #include "interpreter.hpp"
 #include "ops/plan.hpp"
 #include "tilewright/expression.hpp"
+#include "tilewright/matmul.hpp"
 
 namespace tilewright::python {
 
@@ -51,6 +52,8 @@ class Call {
   std::optional<TensorView> optional_input(std::string_view name, nb::handle object);
   // A tensor, or a list of numbers.
   TensorView listed(std::string_view name, nb::handle object, bool as_floats = false);
+  // A tensor, a Quantized or a Packed.
+  Weights weights(std::string_view name, nb::handle object);
   Operand operand(std::string_view name, nb::handle object);
 
   // A tensor that the op writes. Read these in the order of the plan's results.
@@ -73,6 +76,9 @@ class Call {
   // From here on, an argument may require grad. The binding must then look at needs_gradient().
   void allow_gradients() { allows_gradients_ = true; }
   bool needs_gradient() const { return needs_gradient_; }
+
+  // Fresh results get memory of their own size, and none from the pool.
+  void keep_results_for_long() { keeps_results_ = true; }
 
   // Whether the tensors are Layouts, so that results are too and nothing runs.
   bool is_dry() const { return is_dry_; }
@@ -130,6 +136,7 @@ class Call {
   bool allows_gradients_ = false;
   bool needs_gradient_ = false;
   bool is_dry_ = false;
+  bool keeps_results_ = false;
 };
 
 // Hands a call to the function that Python has set with set_recorder.

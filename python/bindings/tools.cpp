@@ -18,9 +18,10 @@ nb::tuple check(const std::string& family, const std::string& device, bool quick
   return nb::make_tuple(report.cases_by_kernel, report.failures);
 }
 
-double call_probe_multiply_add(int64_t rounds, bool bf16) {
+double call_probe_multiply_add(int64_t rounds, nb::handle name) {
+  const DType unit = dtype_named("probe", name);
   double operations = 0;
-  Call("probe").on_context([&](Context& on) { operations = probe_multiply_add(rounds, bf16, on); });
+  Call("probe").on_context([&](Context& on) { operations = probe_multiply_add(rounds, unit, on); });
   return operations;
 }
 

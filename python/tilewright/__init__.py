@@ -50,9 +50,10 @@ from tilewright._indexing import (
     select_scatter,
     slice_scatter,
 )
-from tilewright._matmul import linear, matmul
+from tilewright._matmul import linear, linear_experts, matmul, pack
 from tilewright._memory import empty, synchronize, to
 from tilewright._native import DeviceTensor
+from tilewright._packed import Packed
 from tilewright._quantized import Quantized
 from tilewright._serving import append_kv, attention_paged, attention_varlen
 from tilewright._system import (
@@ -68,6 +69,7 @@ __version__: str = _native.version()
 
 __all__ = [
     "DeviceTensor",
+    "Packed",
     "Quantized",
     "abs",
     "add",
@@ -98,6 +100,7 @@ __all__ = [
     "last_kernel",
     "le",
     "linear",
+    "linear_experts",
     "log",
     "lt",
     "matmul",
@@ -109,6 +112,7 @@ __all__ = [
     "neg",
     "nll_loss",
     "nll_loss_backward",
+    "pack",
     "pow",
     "relu",
     "rsqrt",

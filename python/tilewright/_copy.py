@@ -5,6 +5,7 @@ from typing import Any
 from tilewright._arguments import Tensor, dtype_name
 from tilewright._dispatch import native
 from tilewright._native import Expr
+from tilewright._packed import Packed
 from tilewright._quantized import FORMATS, Quantized
 
 
@@ -17,13 +18,18 @@ def copy(src: Tensor | Quantized, out: Tensor | Quantized | None = None) -> Any:
     return Quantized(result, src.dtype) if out is None and isinstance(src, Quantized) else result
 
 
-def cast(x: Tensor | Quantized | Expr, dtype: Any, *, out: Tensor | Quantized | None = None) -> Any:
+def cast(
+    x: Tensor | Quantized | Packed | Expr, dtype: Any, *, out: Tensor | Quantized | None = None
+) -> Any:
     """`x` converted as by `copy` to `dtype`, which is NumPy's, PyTorch's or a name.
 
     The name of a block format, such as "q8_0", gives a `Quantized`.
     """
     name = dtype_name("cast", dtype)
-    result = native(x).cast(x, name, out)
+    if isinstance(x, Packed):
+        result = native(x).unpack(x, None, name, out)
+    else:
+        result = native(x).cast(x, name, out)
     return Quantized(result, name) if out is None and name in FORMATS else result
 
 

@@ -6,8 +6,9 @@ Ops that update `x` return a changed copy; pass `out=x` to work in place.
 
 from typing import Any, Literal
 
-from tilewright._arguments import Tensor
+from tilewright._arguments import Tensor, dtype_name
 from tilewright._dispatch import native
+from tilewright._packed import Packed
 
 Reduce = Literal["sum", "prod", "mean", "amin", "amax"] | None
 Reduction = Literal["none", "mean", "sum"]
@@ -35,8 +36,18 @@ def scatter(
     return native(x).scatter(x, dim, index, src, reduce=reduce, out=out)
 
 
-def index_select(x: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
-    """The slices of `x` along `dim` that the 1-D `index` names."""
+def index_select(x: Tensor | Packed, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
+    """The slices of `x` along `dim` that the 1-D `index` names.
+
+    A `Packed` gives its rows, in `out`'s dtype or else in float32.
+    """
+    if isinstance(x, Packed):
+        if dim not in (0, -2):
+            raise ValueError(f"index_select: dim must be 0 for packed weights, got {dim!r}")
+        dtype = (
+            "float32" if out is None else dtype_name("index_select", getattr(out, "dtype", None))
+        )
+        return native(x).unpack(x, index, dtype, out)
     return native(x).index_select(x, dim, index, out=out)
 
 

@@ -13,7 +13,8 @@ FORMATS = {name: sizes for name, sizes in DTYPES.items() if sizes[0] > 1}
 class Quantized:
     """Blocks of values, byte for byte as in ggml. `cast(x, "q8_0")` makes one.
 
-    Attention's k and v, `append_kv`, `copy` and `cast` take it in place of a tensor.
+    Attention's k and v, `append_kv`, `copy`, `cast` and the products with weights take it in place
+    of a tensor.
 
     Attributes:
         data: A uint8 tensor whose last axis is whole blocks.

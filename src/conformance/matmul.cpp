@@ -41,7 +41,10 @@ void check_shape(Harness& harness, DType dtype, const Dims& batch, int64_t m, in
 
 }  // namespace
 
+void check_weights(Harness& harness);
+
 void check_matmul(Harness& harness) {
+  check_weights(harness);
   Random& random = harness.random();
   for (int i = 0; i < harness.cases(240); ++i) {
     const auto side = [&] { return random.between(1, random.pick({1, 9, 40, 70})); };
@@ -50,9 +53,17 @@ void check_matmul(Harness& harness) {
     const int64_t n = side();
     check_shape(harness, kDTypes[i % 3], batch, m, n, random.chance(0.05) ? 0 : side());
   }
+  // More tiny products than lie side by side.
+  for (int i = 0; i < harness.cases(15); ++i) {
+    const auto side = [&] { return random.between(1, 4); };
+    const int64_t m = side();
+    const int64_t n = side();
+    check_shape(harness, kDTypes[i % 3], random.pick<Dims>({{70}, {2, 40}, {600, 2}}), m, n,
+                side());
+  }
   // Past the kernels' blocks along each axis.
-  constexpr int64_t kLarge[][3] = {{270, 9, 20}, {10, 1100, 7}, {30, 27, 530},
-                                   {2, 2100, 5}, {1, 37, 2000}, {261, 540, 3}};
+  constexpr int64_t kLarge[][3] = {{270, 9, 20},  {10, 1100, 7}, {30, 27, 530}, {2, 2100, 5},
+                                   {1, 37, 2000}, {261, 540, 3}, {3, 2, 9000},  {700, 3, 3}};
   for (int round = 0; round < harness.cases(6); ++round) {
     for (const auto& [m, n, k] : kLarge) check_shape(harness, kDTypes[round % 3], {}, m, n, k);
   }

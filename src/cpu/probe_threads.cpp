@@ -6,10 +6,12 @@
 
 namespace tilewright {
 
-double probe_multiply_add(int64_t rounds, bool bf16, Context& context) {
+double probe_multiply_add(int64_t rounds, DType unit, Context& context) {
   constexpr int kPieces = 8;
   const cpu::Probes probes = cpu::active_targets().front().probes();
-  const auto probe = bf16 ? probes.multiply_add_bf16 : probes.multiply_add;
+  const auto probe = unit == DType::i8     ? probes.multiply_add_int8
+                     : unit == DType::bf16 ? probes.multiply_add_bf16
+                                           : probes.multiply_add;
   const int threads = context.executor().concurrency();
   std::atomic<double> operations = 0;
   cpu::run_tasks(context, threads, int64_t{threads} * kPieces,

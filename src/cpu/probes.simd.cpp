@@ -1,5 +1,6 @@
+#include "cpu/dot/floats.hpp"
+#include "cpu/dot/kernels.hpp"
 #include "cpu/target.hpp"
-#include "cpu/tile/multiply.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -53,6 +54,6 @@ void stream(const std::byte* source, std::byte* destination, int64_t bytes) {
 
 }  // namespace
 
-Probes probes() { return {multiply_add<Fp32Product>, multiply_add_bf16, read, stream}; }
+Probes probes() { return {multiply_add<Fp32Product>, multiply_add_bf16, probe_int8, read, stream}; }
 
 TW_TARGET_END

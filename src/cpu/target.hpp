@@ -13,9 +13,10 @@ namespace tilewright::cpu {
 
 // Loops that do nothing but load the hardware. The benchmarks time them to find its ceilings.
 struct Probes {
-  // Both return the floating-point operations done; the second is 0 without bfloat16 products.
+  // These return the operations done; the second is 0 without bfloat16 products.
   double (*multiply_add)(int64_t rounds);
   double (*multiply_add_bf16)(int64_t rounds);
+  double (*multiply_add_int8)(int64_t rounds);
   void (*read)(const std::byte* data, int64_t bytes);
   void (*stream)(const std::byte* source, std::byte* destination, int64_t bytes);
 };

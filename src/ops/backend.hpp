@@ -14,6 +14,8 @@ struct GatherProblem;
 struct ScatterProblem;
 struct NllLossProblem;
 struct MatmulProblem;
+struct PackProblem;
+struct UnpackProblem;
 class Runtime;
 
 // All that one kind of device can run.
@@ -30,6 +32,8 @@ struct Backend {
   KernelTable<ScatterProblem> scatter{"scatter"};
   KernelTable<NllLossProblem> nll_loss{"nll_loss"};
   KernelTable<MatmulProblem> matmul{"matmul"};
+  KernelTable<PackProblem> pack{"pack"};
+  KernelTable<UnpackProblem> unpack{"unpack"};
 
   std::vector<std::string> kernel_names() const {
     std::vector<std::string> names;
@@ -43,6 +47,8 @@ struct Backend {
     scatter.list(names);
     nll_loss.list(names);
     matmul.list(names);
+    pack.list(names);
+    unpack.list(names);
     return names;
   }
 };

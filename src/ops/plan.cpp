@@ -89,7 +89,8 @@ std::optional<Refusal> Plan::check_overlap(std::size_t step, Use& written) {
 std::optional<Refusal> Plan::check_addresses() {
   for (const auto& step : steps_) {
     for (const Use& use : step->uses_) {
-      if (!use.bytes.empty() && !is_addressable(*use.view)) {
+      const bool is_excused = use.may_be_misaligned && use.view->storage != nullptr;
+      if (!use.bytes.empty() && !is_excused && !is_addressable(*use.view)) {
         return refuse_address(op_, use.name, *use.view);
       }
     }

@@ -5,11 +5,13 @@
 
 #include "core/arithmetic.hpp"
 #include "tilewright/context.hpp"
+#include "tilewright/dtype.hpp"
 
 namespace tilewright {
 
-// Returns the floating-point operations done.
-double probe_multiply_add(int64_t rounds, bool bf16, Context& context);
+// Loads the fastest unit for float32, bfloat16 or int8, and returns the operations done: 0 if there
+// is no such unit.
+double probe_multiply_add(int64_t rounds, DType unit, Context& context);
 
 // Reads the bytes, and streams them to `destination` unless that is null.
 void probe_memory(const std::byte* source, std::byte* destination, int64_t bytes, Context& context);

@@ -28,8 +28,9 @@ struct Use {
   std::string_view name;
   TensorView* view;
   Access access;
-  int number;              // Of the result, or of the input if it has one.
-  Range bytes{};           // All that it reaches, from its storage.
+  int number;     // Of the result, or of the input if it has one.
+  Range bytes{};  // All that it reaches, from its storage.
+  bool may_be_misaligned = false;
   bool is_staged = false;  // In the current run.
 };
 
@@ -49,6 +50,10 @@ class Step {
   }
   void reads(std::string_view name, std::optional<TensorView>& view) {
     if (view) reads(name, *view);
+  }
+  // The kernel takes this view at any address, as weights that are mapped from a file may have.
+  void allows_misaligned(const TensorView& view) {
+    for (Use& use : uses_) use.may_be_misaligned |= use.view == &view;
   }
   // A result may be this very tensor: the kernel reads each place before it writes there.
   void reads_in_place(std::string_view name, TensorView& view, int input = kUnnumbered) {

@@ -51,6 +51,10 @@ void nll_loss(const TensorView& x, const TensorView& target, const TensorView& o
 
 // All have at least two dimensions.
 void matmul(const TensorView& a, const TensorView& b, const std::optional<TensorView>& bias,
-            const TensorView& out);
+            const TensorView& out, const Epilogue& epilogue = {});
+
+// The weights are plain floats.
+void linear_experts(const TensorView& x, const TensorView& weights, const TensorView& experts,
+                    const TensorView& out);
 
 }  // namespace tilewright::reference

@@ -157,41 +157,14 @@ void try_nll_loss(Trial& trial) {
       });
 }
 
-void try_matmul(Trial& trial) {
-  const Dims batch = trial.shape(0, 3);
-  const int64_t m = trial.size(), n = trial.size(), k = trial.size();
-  const bool is_linear = trial.flip();
-  const TensorView a =
-      trial.tensor(trial.narrow_float(), append(trial.broadcastable(batch), {m, k}));
-  const TensorView b =
-      trial.tensor(a.dtype, is_linear ? Dims{n, k} : append(trial.broadcastable(batch), {k, n}));
-  const TensorView out = trial.tensor(a.dtype, append(batch, {m, n}));
-  std::optional<TensorView> bias;
-  if (is_linear && trial.flip()) bias = trial.tensor(a.dtype, trial.broadcastable({m, n}));
-  trial.verify(
-      {out}, 0.01, [&] { is_linear ? linear(a, b, bias, out) : matmul(a, b, out); },
-      [&](const Views& to) {
-        TensorView result = to[0];
-        TensorView right = is_linear && b.rank() == 2 ? transpose(b, 0, 1) : b;
-        if (bias) bias = broadcast_to(*bias, result.sizes);
-        if (b.rank() == 1) {
-          right = unsqueeze(b, 1);
-          result = unsqueeze(result, result.rank());
-          if (bias) bias = unsqueeze(*bias, bias->rank());
-        }
-        if (a.rank() == 1) result = unsqueeze(result, result.rank() - 1);
-        reference::matmul(a.rank() == 1 ? unsqueeze(a, 0) : a, right, bias, result);
-      });
-}
-
 }  // namespace
 }  // namespace tilewright::fuzz
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t size) {
   using namespace tilewright::fuzz;
-  constexpr std::array kTrials{try_copy,      try_elementwise,       try_indexing,
-                               try_slices,    try_nll_loss,          try_matmul,
-                               try_attention, try_batched_attention, try_append_kv};
+  constexpr std::array kTrials{try_copy,      try_elementwise, try_indexing,  try_slices,
+                               try_nll_loss,  try_matmul,      try_attention, try_batched_attention,
+                               try_append_kv, try_linear,      try_experts};
   Trial trial({bytes, size});
   try {
     kTrials[trial.below(kTrials.size())](trial);

@@ -40,6 +40,13 @@ int64_t Trial::size() {
   return number(std::array{1, 2, 3, 1, 2, 4, 5, 0, 7, 8, 9, 16, 17, 32, 33, 70}[below(16)]);
 }
 
+DType Trial::block_format() {
+  const int first = static_cast<int>(DType::boolean) + 1;
+  int count = 1;
+  while (is_known(static_cast<DType>(first + count))) ++count;
+  return static_cast<DType>(first + below(count));
+}
+
 Dims Trial::shape(int least_rank, int most_rank) {
   Dims sizes;
   for (int rank = least_rank + below(most_rank - least_rank + 1); rank > 0; --rank) {
@@ -96,10 +103,16 @@ bool Trial::give_memory(TensorView& view, int64_t most) {
   view.storage = blocks_.emplace_back(bytes).data();
   block_dtypes_.push_back(view.dtype);
   std::uint64_t state = next_byte();
-  for (int64_t i = 0; i < extent.size() && !is_quantized(view.dtype); ++i) {
-    state = state * 6364136223846793005U + 1442695040888963407U;
+  const auto next = [&state] {
+    return (state = state * 6364136223846793005U + 1442695040888963407U) >> 33;
+  };
+  if (is_quantized(view.dtype)) {
+    for (std::byte& byte : blocks_.back()) byte = static_cast<std::byte>(next() & 0xbb);  // No NaN.
+    return true;
+  }
+  for (int64_t i = 0; i < extent.size(); ++i) {
     reference::put(tilewright::view(view.storage, view.dtype, {extent.size()}), {i},
-                   (state >> 33) % (static_cast<std::uint64_t>(std::max<int64_t>(most, 0)) + 1));
+                   next() % (static_cast<std::uint64_t>(std::max<int64_t>(most, 0)) + 1));
   }
   return true;
 }
@@ -108,7 +121,7 @@ TensorView Trial::tensor(DType dtype, Dims sizes, int64_t most) {
   static std::int64_t never_read = 0;
   if (twists()) {
     const int what = below(4);
-    if (what == 0) dtype = static_cast<DType>(below(13));
+    if (what == 0) dtype = static_cast<DType>(below(20));
     if (what == 1) sizes = Dims(sizes.begin() + below(sizes.size() + 1), sizes.end());
     if (what == 2 && sizes.size() < kMaxRank) sizes.push_back(size());
     for (int64_t& each : sizes) each = what == 3 ? number(each) : each;

@@ -27,6 +27,7 @@ class Trial {
   Dims shape(int least_rank, int most_rank);
   Dims broadcastable(Dims sizes);
   DType dtype() { return static_cast<DType>(below(10)); }
+  DType block_format();
   DType narrow_float() { return static_cast<DType>(1 + below(3)); }
 
   // In any layout, with whole values from 0 to `most`. It may share memory with an earlier one.
@@ -62,6 +63,9 @@ class Trial {
   bool has_shared_memory_ = false;
 };
 
+void try_matmul(Trial& trial);
+void try_linear(Trial& trial);
+void try_experts(Trial& trial);
 void try_attention(Trial& trial);
 void try_batched_attention(Trial& trial);
 void try_append_kv(Trial& trial);

@@ -9,7 +9,7 @@ import torch
 import tilewright as tw
 
 NO_OPS = {
-    *("DeviceTensor", "Quantized", "devices", "empty", "to", "synchronize"),
+    *("DeviceTensor", "Packed", "Quantized", "devices", "empty", "to", "synchronize"),
     *("force_kernel", "kernels", "last_kernel", "get_num_threads", "set_num_threads"),
 }
 WITH_GRADIENT = {"attention", "attention_varlen", "attention_paged"}
@@ -49,6 +49,12 @@ def _backward(x):
     bias = x[..., :1].detach()
     out, lse = tw.attention(*[x.detach()] * 3, bias=bias, return_lse=True)
     return tuple(tw.attention_backward(x, x, x, x, out, lse, bias=bias))[:4]
+
+
+def _use_packed(x):
+    packed = tw.pack(x[0, 0].repeat(20, 1), "q8_0")
+    rows = tw.index_select(packed, 0, _index(x[:, 0, 0, 0], 40))
+    return tw.linear(x, packed), rows, tw.cast(tw.pack(x[0]), "float16")
 
 
 def _with_out(function, dtype):
@@ -125,5 +131,12 @@ CASES = {
     ],
     "nll_loss_backward": [lambda x: tw.nll_loss_backward(x[0, 0, 0, 0], x, _index(x[:, 0], 2))],
     "matmul": [lambda x: (tw.matmul(x[:1], x[:, :1].mT), tw.matmul(x, x[0, 0, 0]))],
-    "linear": [lambda x: tw.linear(x, x[0, 0], x[0, 0, :, 0])],
+    "linear": [
+        lambda x: tw.linear(x, x[0, 0], x[0, 0, :, 0]),
+        lambda x: tw.linear(x, tw.cast(x[0, 0], "q4_0"), activation="silu", residual=x[..., :1]),
+    ],
+    "linear_experts": [
+        lambda x: tw.linear_experts(x[0, 0], x[0].half(), _index(x[0, 0, :, :3], 2))
+    ],
+    "pack": [_use_packed],
 }

@@ -117,13 +117,13 @@ def test_a_compiled_model_runs_on_our_kernels():
 @pytest.mark.parametrize(
     ("flags", "matrix", "native"),
     [
-        ("avx2 fma f16c", [], []),
-        ("avx512f avx512_bf16", [], [torch.bfloat16]),
+        ("avx2", [], []),
+        ("avx512 avx512_bf16", [], []),
         ("avx512_bf16 avx512_fp16 amx_bf16", [torch.bfloat16], [torch.bfloat16, torch.float16]),
     ],
 )
 def test_cpus_with_half_precision_units_are_recognised(flags, matrix, native):
-    assert dtypes_with_units(f"flags : {flags}") == (set(matrix), set(native))
+    assert dtypes_with_units(flags.split()) == (set(matrix), set(native))
 
 
 def test_calls_that_such_units_do_faster_go_to_pytorch(monkeypatch):

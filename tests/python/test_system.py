@@ -75,6 +75,19 @@ def test_the_environment_forces_a_target(run_python):
     assert "got 'mmx'" in run_python(code, TILEWRIGHT_CPU_TARGET="mmx")
 
 
+def test_the_environment_hides_features(run_python):
+    code = """
+        import tilewright as tw
+        try:
+            print({name.split(".")[-1] for name in tw.kernels()}, tw._native.cpu_features())
+        except ValueError as error:
+            print(error)
+    """
+    bases = "avx2, neon,amx_bf16,amx_fp16,amx_int8"  # The other features build on these.
+    assert run_python(code, TILEWRIGHT_CPU_MASK=bases) == "{'portable'} []"
+    assert "got 'mmx'" in run_python(code, TILEWRIGHT_CPU_MASK="avx2,mmx")
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an older x86-64 CPU")
 def test_the_package_runs_without_avx():
     code = """if True:
@@ -86,6 +99,7 @@ def test_the_package_runs_without_avx():
             out, tw.attention(x[:1], blocks, blocks), tw.attention_backward(x, x, x, x, out, lse).v,
             tw.exp(x - 1), tw.add(x, 0), tw.copy(x.T), tw.index_add(x - 1, 0, index, x),
             tw.index_select(x, 0, index), tw.linear(x, x) / 32, tw.linear(x[0], x) / 32,
+            tw.linear(x, tw.pack(x, "q4_0")) / 32,
         ]
         values = {v for r in results for v in r.round(2).ravel().tolist()}
         print({name.split(".")[-1] for name in tw.kernels()}, values)

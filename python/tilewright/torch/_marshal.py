@@ -10,6 +10,7 @@ from torch.utils.dlpack import from_dlpack
 
 from tilewright._arguments import integer
 from tilewright._native import Expr, in_default_float_mode
+from tilewright._packed import Packed
 from tilewright._quantized import Quantized
 from tilewright.torch._fake import SYMBOLIC
 from tilewright.torch._library import define
@@ -23,6 +24,8 @@ def is_number(value: Any) -> bool:
 
 
 def data_of(value: Any) -> Any:
+    if isinstance(value, Packed):
+        value = value._stored
     return value.data if isinstance(value, Quantized) else value
 
 
@@ -42,6 +45,8 @@ def gives_tensors(inputs: Any) -> bool:
 
 def tensor(op: str, name: str, value: Any) -> Any:
     """Another library's tensor is copied: autograd would not see a later change to it."""
+    if isinstance(value, Packed):
+        raise TypeError(f"{op}: {name} must be a tensor, got Packed")
     value = data_of(value)
     if value is None or isinstance(value, Tensor):
         return value

@@ -120,8 +120,10 @@ def _addmm(
     if beta != 1 or alpha != 1:
         return "alpha or beta"
     if a.ndim != 2 or b.ndim != 2:
-        return "arguments refused"
-    return _product_refusal(a, b, out) or _kernels.linear(a, b.t(), bias, out)
+        return "not matrices"
+    if not a.dtype is b.dtype is bias.dtype:
+        return "mixed dtypes"
+    return _product_refusal(a, b, out) or _kernels.linear(a, b.t(), bias, out=out)
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:

@@ -9,7 +9,7 @@ from tilewright import _fuse, _native
 from tilewright._arguments import choice, dtype_name
 from tilewright._dispatch import run_while_compiling
 from tilewright._quantized import Quantized
-from tilewright.torch import _attention_ops, _custom_ops
+from tilewright.torch import _attention_ops, _custom_ops, _product_ops
 from tilewright.torch._attention_ops import CAUSAL_CODES, DIFFERENTIABLE, OPTION_TYPES
 from tilewright.torch._expressions import dump_expression
 from tilewright.torch._marshal import (
@@ -33,8 +33,12 @@ slice_scatter = direct(
     "slice_scatter(Tensor x, Tensor src, int dim, SymInt? start, SymInt? end, SymInt step) "
     "-> Tensor"
 )
-matmul = direct("matmul(Tensor a, Tensor b) -> Tensor")
-linear = direct("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+matmul, linear, linear_experts = (
+    _product_ops.matmul,
+    _product_ops.linear,
+    _product_ops.linear_experts,
+)
+pack, unpack = _product_ops.pack, _product_ops.unpack
 
 
 def _attention_arguments(q: Any, k: Any, v: Any, options: dict[str, Any]) -> list[Any]:

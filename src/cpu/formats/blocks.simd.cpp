@@ -49,7 +49,7 @@ void decode_side_by_side(const Matrix row, int64_t blocks, float* values) {
     const int vector = static_cast<int>(first % kPanelColumns / kLanes);
     if (vector == 0) {
       const Plane some{row.data + first * row.column_stride, row.column_stride, 0};
-      interleave_blocks<Type>(some, blocks - first, 1, panel);
+      interleave_blocks<Type>(some, blocks - first, 1, panel, [] {});
     }
     for (int at = 0; at < kValues; at += kLanes) {
       F32 square[kLanes];

@@ -41,17 +41,23 @@ struct BlockLanes {
   int vector;
 
   template <class Field>
-  TW_INLINE Field field(int offset) const {
+  TW_INLINE Field field(std::size_t offset) const {
     return load_bits<Field>(panel + offset * kPanelColumns + vector * sizeof(Field));
   }
-  TW_INLINE U32 word(int offset) const { return field<U32>(offset); }
-  TW_INLINE F32 half(int offset) const { return from_float16(field<U16>(offset)); }
+  TW_INLINE U32 word(std::size_t offset) const { return field<U32>(offset); }
+  TW_INLINE F32 half(std::size_t offset) const { return from_float16(field<U16>(offset)); }
   // A float16 that is the low or high part of a word.
-  TW_INLINE F32 half_of_word(int offset, int part) const {
+  TW_INLINE F32 half_of_word(std::size_t offset, int part) const {
     return from_float16(narrow(word(offset) >> 16 * part & 0xffffU));
   }
+  // `count` bits of each byte of a word, from bit `first` on, as its bits from 4 on.
+  TW_INLINE U32 high_bits(std::size_t offset, unsigned first, int count) const {
+    const std::uint32_t mask = 0x01010101U * ((1U << count) - 1);
+    if (!__builtin_constant_p(first)) return (word(offset) >> first & mask) << 4;
+    return (first < 4 ? word(offset) << (4 - first) : word(offset) >> (first - 4)) & mask << 4;
+  }
   // The low or high four bits of each byte of a word.
-  TW_INLINE U32 nibbles(int offset, int part) const {
+  TW_INLINE U32 nibbles(std::size_t offset, int part) const {
     return word(offset) >> 4 * part & 0x0f0f0f0fU;
   }
 };

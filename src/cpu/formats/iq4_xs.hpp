@@ -13,13 +13,13 @@ struct BlockFormat<DType::iq4_xs> {
   static constexpr std::array kLevels{-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 
-  TW_INLINE static F32 scale(BlockLanes block, int group) {
+  TW_INLINE static F32 scale(BlockLanes block, unsigned group) {
     const U32 multiple =
         (block.word(4) >> 4 * group & 15U) | (block.word(0) >> (12 + 2 * group) & 48U);
     return block.half_of_word(0, 0) * (to_float(multiple) - 32);
   }
 
-  TW_INLINE static U32 codes(BlockLanes block, int group, int step) {
+  TW_INLINE static U32 codes(BlockLanes block, unsigned group, int step) {
     return look_up(kLevels, 0, block.nibbles(8 + 16 * group + step % 4 * 4, step / 4));
   }
 

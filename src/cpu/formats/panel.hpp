@@ -42,13 +42,16 @@ struct BlockFields {
   static constexpr int kBytes = size_of(Type);
   static constexpr int kWordBytes = kBytes / 4 * 4;
   static constexpr int kWordsAt = BlockFormat<Type>::kWordsAt;
+  static constexpr int kQuads = ceil_div(kWordBytes, 16);
   static constexpr int kShortBytes = kBytes % 4;
   static constexpr int kShortAt = kWordsAt == 0 ? kWordBytes : 0;
 };
 
-// Writes `blocks` interleaved blocks for up to kPanelColumns rows.
-template <DType Type>
-void interleave_blocks(const Plane& from, int64_t rows, int64_t blocks, std::byte* panel) {
+// Writes `blocks` interleaved blocks for up to kPanelColumns rows. It calls on_quad() for every 16
+// bytes, or about, of a vector's rows.
+template <DType Type, class OnQuad>
+TW_INLINE void interleave_blocks(const Plane& from, int64_t rows, int64_t blocks, std::byte* panel,
+                                 OnQuad on_quad) {
   using F = BlockFields<Type>;
   const int64_t block_stride = from.column_stride;
   for (int vector = 0; vector < kPanelVectors; ++vector) {
@@ -58,13 +61,15 @@ void interleave_blocks(const Plane& from, int64_t rows, int64_t blocks, std::byt
     for (int64_t left = blocks; left > 0; --left) {
       TW_UNROLL
       for (int next = 0; next < F::kWordBytes; next += 16) {
+        on_quad();
         const int offset = F::kWordsAt + std::min(next, F::kWordBytes - 16);
         lanes.interleave_quad(at + offset, to + offset * kPanelColumns + vector * kVectorBytes);
       }
+      std::byte* shorts =
+          opaque(to + F::kShortAt * kPanelColumns + vector * kLanes * F::kShortBytes);
       TW_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        std::memcpy(to + F::kShortAt * kPanelColumns + (vector * kLanes + lane) * F::kShortBytes,
-                    lanes[lane] + at + F::kShortAt, F::kShortBytes);
+        std::memcpy(shorts + lane * F::kShortBytes, lanes[lane] + at + F::kShortAt, F::kShortBytes);
         keep_order();  // Or the compiler would assemble a vector, in the units that are busiest.
       }
       at += block_stride;

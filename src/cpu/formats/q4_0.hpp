@@ -10,8 +10,8 @@ struct BlockFormat<DType::q4_0> {
   static constexpr int kWordsAt = 2;
   static constexpr Codes kCodes{.middle = 8, .reach = 8};
 
-  TW_INLINE static F32 scale(BlockLanes block, int /*group*/) { return block.half(0); }
-  TW_INLINE static U32 codes(BlockLanes block, int /*group*/, int step) {
+  TW_INLINE static F32 scale(BlockLanes block, unsigned /*group*/) { return block.half(0); }
+  TW_INLINE static U32 codes(BlockLanes block, unsigned /*group*/, int step) {
     return block.nibbles(2 + step % 4 * 4, step / 4);
   }
 

@@ -12,8 +12,8 @@ TW_TARGET_BEGIN
 struct ScalesAndMinimums {
   static constexpr int kWordsAt = 0;
 
-  TW_INLINE static F32 scale(BlockLanes block, int group) { return read(block, group, 0); }
-  TW_INLINE static F32 minimum(BlockLanes block, int group) { return read(block, group, 1); }
+  TW_INLINE static F32 scale(BlockLanes block, unsigned group) { return read(block, group, 0); }
+  TW_INLINE static F32 minimum(BlockLanes block, unsigned group) { return read(block, group, 1); }
 
   // Also finds the 256 codes, from 0 to `top`.
   static void encode_header(const float* values, float top, std::byte* block, std::int32_t* codes) {
@@ -42,7 +42,7 @@ struct ScalesAndMinimums {
   }
 
  private:
-  TW_INLINE static F32 read(BlockLanes block, int group, int part) {
+  TW_INLINE static F32 read(BlockLanes block, unsigned group, int part) {
     const U32 early = block.word(4 + 4 * part);
     const U32 multiples =
         group < 4 ? early & 0x3f3f3f3fU : block.nibbles(12, part) | (early >> 2 & 0x30303030U);
@@ -104,7 +104,7 @@ template <>
 struct BlockFormat<DType::q4_k> : ScalesAndMinimums {
   static constexpr Codes kCodes{.reach = 15, .has_minimum = true};
 
-  TW_INLINE static U32 codes(BlockLanes block, int group, int step) {
+  TW_INLINE static U32 codes(BlockLanes block, unsigned group, int step) {
     return block.nibbles(16 + group / 2 * 32 + 4 * step, group % 2);
   }
 

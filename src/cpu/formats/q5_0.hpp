@@ -10,9 +10,9 @@ struct BlockFormat<DType::q5_0> {
   static constexpr int kWordsAt = 2;
   static constexpr Codes kCodes{.middle = 16, .reach = 16};
 
-  TW_INLINE static F32 scale(BlockLanes block, int /*group*/) { return block.half(0); }
+  TW_INLINE static F32 scale(BlockLanes block, unsigned /*group*/) { return block.half(0); }
 
-  TW_INLINE static U32 codes(BlockLanes block, int /*group*/, int step) {
+  TW_INLINE static U32 codes(BlockLanes block, unsigned /*group*/, int step) {
     // Every byte of a lane gets the four fifth bits as its high half, and keeps its own. Any of
     // those is at least 16.
     const U32 sources =

@@ -9,10 +9,9 @@ template <>
 struct BlockFormat<DType::q5_k> : ScalesAndMinimums {
   static constexpr Codes kCodes{.middle = 16, .reach = 16, .has_minimum = true};
 
-  TW_INLINE static U32 codes(BlockLanes block, int group, int step) {
-    const U32 bits = block.word(16 + 4 * step);
-    const U32 fifth = (group < 4 ? bits << (4 - group) : bits >> (group - 4)) & 0x10101010U;
-    return block.nibbles(48 + group / 2 * 32 + 4 * step, group % 2) | fifth;
+  TW_INLINE static U32 codes(BlockLanes block, unsigned group, int step) {
+    return block.nibbles(48 + group / 2 * 32 + 4 * step, group % 2) |
+           block.high_bits(16 + 4 * step, group, 1);
   }
 
   static void encode(const float* values, std::byte* block) {

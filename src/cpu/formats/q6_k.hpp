@@ -12,16 +12,15 @@ struct BlockFormat<DType::q6_k> {
   static constexpr int kWordsAt = 0;
   static constexpr Codes kCodes{.group = 16, .middle = 32, .reach = 32};
 
-  TW_INLINE static F32 scale(BlockLanes block, int group) {
+  TW_INLINE static F32 scale(BlockLanes block, unsigned group) {
     const U32 at_top = block.word(192 + group / 4 * 4) << (24 - group % 4 * 8);
     return block.half(208) * convert<F32>(bit_cast<I32>(at_top) >> 24);
   }
 
-  TW_INLINE static U32 codes(BlockLanes block, int group, int step) {
-    const int half = group / 8;
-    const int quarter = group / 2 % 4;
-    const U32 bits = block.word(128 + 32 * half + group % 2 * 16 + 4 * step);
-    const U32 high = (quarter < 3 ? bits << (4 - 2 * quarter) : bits >> 2) & 0x30303030U;
+  TW_INLINE static U32 codes(BlockLanes block, unsigned group, int step) {
+    const unsigned half = group / 8;
+    const unsigned quarter = group / 2 % 4;
+    const U32 high = block.high_bits(128 + 32 * half + group % 2 * 16 + 4 * step, 2 * quarter, 2);
     return block.nibbles(64 * half + group % 4 * 16 + 4 * step, quarter / 2) | high;
   }
 

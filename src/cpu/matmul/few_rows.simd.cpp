@@ -1,4 +1,4 @@
-// Products bound by memory: b is read once, in place, and converted in registers.
+// Products bound by memory: the weights are read once, in place, and converted in registers.
 
 #include "core/workspace.hpp"
 #include "cpu/matmul/kernels.hpp"
@@ -8,9 +8,10 @@
 TW_TARGET_BEGIN
 namespace {
 
-// This many rows of a share a pass over b.
+// This many rows of x share a pass over the weights.
 constexpr int64_t kPassRows = 16;
-// Where b lies by rows, this many sums are kept at once, so that it is read in long runs.
+// Where those are stored as [k, n], this many sums are kept at once, so that they are read in long
+// runs.
 constexpr int64_t kMaxSums = 8192;
 
 constexpr int64_t most_columns(int64_t rows) { return round_down(kMaxSums / rows, 64); }
@@ -18,19 +19,13 @@ constexpr int64_t most_columns(int64_t rows) { return round_down(kMaxSums / rows
 // Computes some columns of at most kPassRows rows of the result.
 class Pass {
  public:
-  static int64_t scratch_bytes(const MatmulProblem& problem) {
-    const int64_t rows = std::min(problem.m, kPassRows);
-    return rows * (padded_stride(problem.k) + padded_stride(most_columns(1))) *
-           int64_t{sizeof(float)};
-  }
-
-  Pass(const Product& product, Range rows, int64_t k, std::byte* scratch)
+  Pass(const Product& product, Range rows, std::byte* scratch)
       : product_(product),
         rows_(rows),
-        k_(k),
-        a_{reinterpret_cast<float*>(scratch), padded_stride(k)},
-        sums_{a_[rows.size()], padded_stride(most_columns(rows.size()))} {
-    if (k > 0) load_rows(product.a.from(rows.begin), {rows.size(), k}, a_);
+        k_(product.k),
+        x_{reinterpret_cast<float*>(scratch), padded_stride(k_)},
+        sums_{x_[rows.size()], padded_stride(most_columns(rows.size()))} {
+    if (k_ > 0) product.load_x(rows, {0, k_}, x_);
   }
 
   void run(Range all_columns) const {
@@ -42,13 +37,12 @@ class Pass {
         std::fill_n(sums_[row], round_up(columns.size(), kLanes), 0.0F);
       }
       if (k_ > 0) {
-        const bool has_dense_columns = product_.b.row_stride == size_of(product_.b.dtype);
-        has_dense_columns ? take_dot_products(columns) : add_scaled_rows(columns);
+        product_.weights.has_dense_rows() ? take_dot_products(columns) : add_scaled_rows(columns);
       }
       for (int64_t row = 0; row < rows_.size(); ++row) {
-        for (int64_t at = 0; at < columns.size(); at += kMaxFinishedColumns) {
+        for (int64_t at = 0; at < columns.size(); at += kMostFinishedColumns) {
           product_.finish_row(rows_.begin + row,
-                              piece(columns, kMaxFinishedColumns, at / kMaxFinishedColumns),
+                              piece(columns, kMostFinishedColumns, at / kMostFinishedColumns),
                               sums_[row] + at);
         }
       }
@@ -76,32 +70,47 @@ class Pass {
   }
 
   void take_dot_products(Range columns) const {
-    const Matrix weights = product_.b.transposed();
+    const Matrix& weights = product_.weights;
     const int64_t rows_ahead = k_ * size_of(weights.dtype) < 512 ? kStripRows : 4;
     for_each_strip(weights, columns, {0, k_}, kStripRows, rows_ahead * weights.row_stride,
                    [&](const StripWork& work, int64_t at) {
-                     dot_strip(weights.dtype, work, a_, 1, sums_.from(0, at - columns.begin));
+                     dot_strip(weights.dtype, work, x_, 1, sums_.from(0, at - columns.begin));
                    });
   }
 
   void add_scaled_rows(Range columns) const {
     // Rows are often a multiple of 4 KiB apart, and then share one set of the L1 cache.
     constexpr int64_t kRowsAtOnce = 4;
-    const bool has_long_rows = columns.size() * size_of(product_.b.dtype) >= 4096;
-    for_each_strip(product_.b, {0, k_}, columns, kRowsAtOnce,
-                   has_long_rows ? 1024 : kStripRows * product_.b.row_stride,
+    const Matrix steps = product_.weights.transposed();
+    const bool has_long_rows = columns.size() * size_of(steps.dtype) >= 4096;
+    for_each_strip(steps, {0, k_}, columns, kRowsAtOnce,
+                   has_long_rows ? 1024 : kStripRows * steps.row_stride,
                    [&](const StripWork& work, int64_t at) {
-                     weigh_strip(product_.b.dtype, work, a_.from(0, at), sums_);
+                     weigh_strip(steps.dtype, work, x_.from(0, at), sums_);
                    });
   }
 
   const Product& product_;
   Range rows_;
   int64_t k_;
-  FloatRows a_, sums_;
+  FloatRows x_, sums_;
 };
 
 }  // namespace
+
+bool can_stream_weights(const TensorView& weights) {
+  const int rank = weights.rank();
+  return (weights.dtype == DType::f32 || is_half(weights.dtype)) &&
+         (weights.strides[rank - 1] == 1 || weights.strides[rank - 2] == 1);
+}
+
+int64_t thin_scratch_bytes(int64_t rows, int64_t k) {
+  return rows * (padded_stride(k) + padded_stride(most_columns(1))) * int64_t{sizeof(float)};
+}
+
+void multiply_thin_block(const Product& product, Range rows, Range columns, std::byte* scratch) {
+  Pass(product, rows, scratch).run(columns);
+}
 
 void multiply_few_rows(const MatmulProblem& problem, Context& context) {
   const int64_t row_blocks = ceil_div(problem.m, kPassRows);
@@ -110,17 +119,17 @@ void multiply_few_rows(const MatmulProblem& problem, Context& context) {
                              static_cast<double>(problem.k + 8) *
                              static_cast<double>(std::min(problem.m, kPassRows) + 3) / 40;
   const int workers = workers_for(context, nanoseconds);
-  const bool is_long = nanoseconds > workers * 1e6 && !Product(problem, 0).b.lies_by_rows();
+  const bool is_long = nanoseconds > workers * 1e6 && Product(problem, 0).weights.lies_by_rows();
   const int64_t pieces = ceil_div(workers * (is_long ? 4 : 1), passes);
   const int64_t step = round_up(ceil_div(problem.n, pieces), 32);
   const int64_t column_blocks = ceil_div(problem.n, step);
 
-  const int64_t bytes = Pass::scratch_bytes(problem);
+  const int64_t bytes = thin_scratch_bytes(std::min(problem.m, kPassRows), problem.k);
   const Scratch scratch(context, workers * bytes);
   run_tasks(context, workers, passes * column_blocks, [&](int64_t task, int worker) {
     const int64_t pass = task / column_blocks;
     const Product product(problem, pass / row_blocks);
-    Pass(product, piece({0, problem.m}, kPassRows, pass % row_blocks), problem.k,
+    Pass(product, piece({0, problem.m}, kPassRows, pass % row_blocks),
          scratch.data() + worker * bytes)
         .run(piece({0, problem.n}, step, task % column_blocks));
   });

@@ -1,39 +1,128 @@
-// The matmul entries of the kernel table.
+// The entries of the kernel tables for products and for packing.
+//
+// Kernels sum in different orders, so the choice among them must not follow the layout of x or of
+// the result. It looks at `all_rows` and never at m.
 
+#include "cpu/dot/floats.hpp"
 #include "cpu/matmul/kernels.hpp"
 #include "ops/backend.hpp"
 
 TW_TARGET_BEGIN
 namespace {
 
-// Up to here, reading b in place beats converting it for lanes that are partly empty.
-constexpr int64_t kMostFewRows = kLanes >= 16 ? 12 : 7;
-
-void multiply_thin(const MatmulProblem& problem, Context& context) {
-  multiply_few_rows(problem.n < problem.m ? problem.transposed() : problem, context);
+template <class Problem>
+const char* refuse_other_panels(const Problem& problem) {
+  const int columns = problem.weights.panel_columns;
+  return columns == 0 || columns == kPanelColumns
+             ? nullptr
+             : "the weights are packed for another instruction set";
 }
 
-const char* refuse_dtype(const MatmulProblem& problem) {
-  const bool is_served = problem.a.dtype == DType::f32 || is_half(problem.a.dtype);
-  return is_served ? nullptr : "the dtype must be float32, float16 or bfloat16";
+const char* refuse_x(const MatmulProblem& problem) {
+  if (problem.x.dtype != DType::f32 && !is_half(problem.x.dtype))
+    return "the dtype must be float32, float16 or bfloat16";
+  return refuse_other_panels(problem);
 }
+
+const char* refuse_floats(const MatmulProblem& problem) {
+  return is_quantized(problem.weights.view.dtype) ? refuse_x(problem)
+                                                  : "the weights must be quantised";
+}
+
+const char* refuse_blocks(const MatmulProblem& problem) {
+  if (const char* reason = refuse_x(problem)) return reason;
+  return is_quantized(problem.weights.view.dtype) ? "the weights must be floats" : nullptr;
+}
+
+const char* refuse_all_but_bf16_factors(const MatmulProblem& problem) {
+  const bool is_served =
+      problem.x.dtype == DType::bf16 && problem.weights.view.dtype == DType::bf16;
+  return is_served ? refuse_x(problem) : "both factors must be bfloat16";
+}
+
+const char* refuse_all_but_plain(const MatmulProblem& problem) {
+  if (const char* reason = refuse_blocks(problem)) return reason;
+  return problem.weights.panel_columns == 0 && !problem.experts
+             ? nullptr
+             : "the weights must be one plain tensor";
+}
+
+// These two kernels want the longer side of the result in one place.
+bool has_more_columns(const MatmulProblem& problem) { return problem.n >= problem.all_rows; }
 
 const char* refuse_scattered(const MatmulProblem& problem) {
-  if (const char* reason = refuse_dtype(problem)) return reason;
-  const Dims& strides = (problem.n < problem.m ? problem.a : problem.b).strides;
-  const bool is_dense = strides[strides.size() - 1] == 1 || strides[strides.size() - 2] == 1;
-  return is_dense ? nullptr : "the larger matrix must have dense rows or columns";
+  if (const char* reason = refuse_all_but_plain(problem)) return reason;
+  return can_stream_weights(has_more_columns(problem) ? problem.weights.view : problem.x)
+             ? nullptr
+             : "the larger matrix must have dense rows or columns";
 }
 
 bool is_thin(const MatmulProblem& problem) {
-  return std::min(problem.m, problem.n) <= kMostFewRows;
+  return std::min(problem.all_rows, problem.n) <= kMostThinRows;
+}
+
+void run_few_rows(const MatmulProblem& problem, Context& context) {
+  multiply_few_rows(has_more_columns(problem) ? problem : problem.transposed(), context);
+}
+
+const char* refuse_large(const MatmulProblem& problem) {
+  if (const char* reason = refuse_all_but_plain(problem)) return reason;
+  return is_tiny(1, std::min(problem.all_rows, problem.n), problem.k) ? nullptr
+                                                                      : "one factor must be tiny";
+}
+
+bool has_many_tiny(const MatmulProblem& problem) {
+  const int64_t side = std::min(problem.all_rows, problem.n);
+  if (std::max(problem.all_rows, problem.n) >= 256) return side <= 8 && problem.k < 2 * kLanes;
+  const int64_t products = element_count(problem.batch) * problem.m / problem.all_rows;
+  return products >= 2 * kLanes && is_tiny(problem.all_rows, problem.n, problem.k);
+}
+
+void run_tiny(const MatmulProblem& problem, Context& context) {
+  const bool turns = has_more_columns(problem) && !is_tiny(problem.m, problem.n, problem.k);
+  multiply_tiny(turns ? problem.transposed() : problem, context);
+}
+
+const char* refuse_large_result(const MatmulProblem& problem) {
+  if (const char* reason = refuse_all_but_plain(problem)) return reason;
+  return std::max(problem.all_rows, problem.n) <= kMostLongSumsSide ? nullptr
+                                                                    : "the result must be small";
+}
+
+bool has_long_sums(const MatmulProblem& problem) { return problem.k >= 16384; }
+
+void run_fp32(const MatmulProblem& problem, Context& context) {
+  const Weights& weights = problem.weights;
+  multiply_in_tiles(fp32_kernels(weights.panel_columns > 0 ? weights.view.dtype : DType::f32),
+                    problem, context);
+}
+
+void run_bf16(const MatmulProblem& problem, Context& context) {
+  multiply_in_tiles(bf16_kernels(), problem, context);
+}
+
+template <const DotKernels& (*KernelsFor)(DType)>
+void run_int8(const MatmulProblem& problem, Context& context) {
+  multiply_in_tiles(KernelsFor(problem.weights.view.dtype), problem, context);
 }
 
 }  // namespace
 
 void add_matmul_kernels(Backend& backend) {
-  backend.matmul.add({"few_rows." TW_TARGET_NAME, multiply_thin, refuse_scattered, is_thin});
-  backend.matmul.add({"tiles." TW_TARGET_NAME, multiply_in_tiles, refuse_dtype});
+  auto& table = backend.matmul;
+  if (can_use(kByteDotsNeed)) {
+    table.add({kByteDotsAreSigned ? "sdot." TW_TARGET_NAME : "vnni." TW_TARGET_NAME,
+               run_int8<byte_dot_kernels>, refuse_floats});
+  }
+  table.add({"int8." TW_TARGET_NAME, run_int8<byte_pair_kernels>, refuse_floats});
+  table.add({"tiny." TW_TARGET_NAME, run_tiny, refuse_large, has_many_tiny});
+  table.add({"long_sums." TW_TARGET_NAME, multiply_long_sums, refuse_large_result, has_long_sums});
+  table.add({"few_rows." TW_TARGET_NAME, run_few_rows, refuse_scattered, is_thin});
+  if (can_use(Bf16Product::kNeeds))
+    table.add({"tiles_bf16." TW_TARGET_NAME, run_bf16, refuse_all_but_bf16_factors});
+  table.add({"tiles." TW_TARGET_NAME, run_fp32, refuse_blocks});
+  backend.pack.add({"panels." TW_TARGET_NAME, pack_panels});
+  backend.unpack.add({"rows." TW_TARGET_NAME, unpack_rows, refuse_other_panels<UnpackProblem>});
 }
 
 TW_TARGET_END

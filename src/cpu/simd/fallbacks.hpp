@@ -80,12 +80,13 @@ TW_INLINE U32 load_segments(const std::byte* const* rows, int step, int64_t offs
 // For lanes that fit in a signed byte.
 TW_INLINE U8 narrow_to_bytes(I32 value) { return convert<U8>(convert<U16>(value)); }
 
-// Stops the compiler from regrouping a chain of integer sums, which would spill every term.
-TW_INLINE void keep_in_register([[maybe_unused]] I32& value) {
+// Pins a sum to its place in the code. GCC would regroup the chain, and spill its terms.
+template <class V>
+TW_INLINE void keep_in_register([[maybe_unused]] V value) {
 #if defined(__aarch64__)
-  asm("" : "+w"(value));
+  asm volatile("" : : "w"(value));
 #elif defined(__x86_64__) && !defined(TW_EMULATED_TARGET)
-  asm("" : "+v"(value));
+  asm volatile("" : : "v"(value));
 #endif
 }
 

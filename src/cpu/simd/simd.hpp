@@ -69,6 +69,14 @@ TW_INLINE void store_first(T* destination, F32 value, int64_t count) {
 // only if they arrive together.
 TW_INLINE void keep_order() { asm volatile(""); }
 
+// Hides how a pointer was formed. GCC would otherwise form it again for every load, or keep what
+// was loaded through it.
+template <class T>
+TW_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Bypasses the cache, for an address that is a multiple of 16: all that NumPy promises.
 template <class V>
 TW_INLINE void stream_bits(void* destination, V value) {

@@ -67,22 +67,23 @@ void fill_rows(Plane from, Plane to, Extent extent) {
 template <class T, int Step>
 void gather_stepped(Plane from, Plane to, Extent extent) {
   for (int64_t row = 0; row < extent.rows; ++row) {
-    const T* __restrict source = reinterpret_cast<const T*>(from.data + row * from.row_stride);
+    const std::byte* __restrict source = from.data + row * from.row_stride;
     T* __restrict target = reinterpret_cast<T*>(to.data + row * to.row_stride);
-    for (int64_t at = 0; at < extent.columns; ++at) target[at] = source[at * Step];
+    for (int64_t at = 0; at < extent.columns; ++at)
+      target[at] = read_as<T>(source + at * Step * int64_t{sizeof(T)});
   }
 }
 
 // The reverse: a few dense columns into one dense run, such as colour planes into pixels.
 template <class T, int Columns>
 void interleave(Plane from, Plane to, int64_t rows) {
-  const T* __restrict source = reinterpret_cast<const T*>(from.data);
+  const std::byte* __restrict source = from.data;
   T* __restrict target = reinterpret_cast<T*>(to.data);
-  const int64_t stride = from.column_stride / int64_t{sizeof(T)};
   for (int64_t row = 0; row < rows; ++row) {
     TW_UNROLL
     for (int column = 0; column < Columns; ++column) {
-      target[row * Columns + column] = source[column * stride + row];
+      target[row * Columns + column] =
+          read_as<T>(source + column * from.column_stride + row * sizeof(T));
     }
   }
 }

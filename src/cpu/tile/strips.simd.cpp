@@ -43,13 +43,6 @@ TW_INLINE F32 load_values(const T* row, int64_t column, int at) {
   }
 }
 
-// Hides how a pointer was formed. GCC would otherwise form it again for every load.
-template <class T>
-TW_INLINE const T* opaque(const T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
-}
-
 template <class Visitor>
 void visit_strip_type(DType dtype, Visitor visit) {
   if (!is_quantized(dtype)) return visit_narrow_float(dtype, visit);

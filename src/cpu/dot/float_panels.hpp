@@ -1,0 +1,16 @@
+// Panels of floats. Each step of the depth has one value of every column, or for bfloat16 a pair.
+#pragma once
+
+#include "cpu/dot/kernels.hpp"
+
+TW_TARGET_BEGIN
+
+// Converts weights of any float dtype.
+void interleave_as_float32(const Matrix& weights, Extent extent, std::byte* panel,
+                           TwoStreams& streams);
+void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel,
+                        TwoStreams& streams);
+void interleave_bfloat16(const Matrix& weights, Extent extent, std::byte* panel,
+                         TwoStreams& streams);
+
+TW_TARGET_END

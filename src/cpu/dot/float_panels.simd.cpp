@@ -1,0 +1,136 @@
+#include "cpu/dot/float_panels.hpp"
+
+#include "cpu/formats/formats.hpp"
+#include "cpu/formats/panel.hpp"
+#include "cpu/tile/transfer.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+constexpr int64_t kWordRowBytes = 4 * kPanelColumns;
+
+// For dense rows. Returns the words done, which leaves at most three.
+int64_t interleave_words(const Plane& weights, int64_t rows, int64_t words, std::byte* panel) {
+  for (int vector = 0; vector < kPanelVectors; ++vector) {
+    const LaneRows lanes(weights, rows, vector);
+    std::byte* to = panel + vector * kVectorBytes;
+    for (int64_t word = 0; word + 4 <= words; word += 4) {
+      lanes.interleave_quad(4 * word, to + word * kWordRowBytes);
+    }
+  }
+  return round_down(words, 4);
+}
+
+// For dense rows. Returns the values done, which leaves less than a vector.
+template <class Half>
+int64_t widen_and_interleave(const Plane& weights, Extent extent, float* panel) {
+  for (int vector = 0; vector < kPanelVectors; ++vector) {
+    const LaneRows lanes(weights, extent.rows, vector);
+    for (int64_t at = 0; at + kLanes <= extent.columns; at += kLanes) {
+      F32 square[kLanes];
+      TW_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = load(reinterpret_cast<const Half*>(lanes[i]) + at);
+      transpose(square);
+      TW_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        store(panel + (at + i) * kPanelColumns + vector * kLanes, square[i]);
+    }
+  }
+  return round_down(extent.columns, kLanes);
+}
+
+// For a whole panel of weights that are stored as [k, n].
+template <class T>
+int64_t widen_steps(const Plane weights, int64_t steps, float* panel) {
+  for (int64_t step = 0; step < steps; ++step) {
+    const auto* from = reinterpret_cast<const T*>(weights.data + step * weights.column_stride);
+    TW_UNROLL
+    for (int at = 0; at < kPanelColumns; at += kLanes)
+      store(panel + step * kPanelColumns + at, load(from + at));
+  }
+  return steps;
+}
+
+// The same for pairs of bfloat16. Returns the words done.
+int64_t pair_steps(const Plane weights, int64_t words, std::byte* panel) {
+  for (int64_t word = 0; word < words; ++word) {
+    TW_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) {
+      const std::byte* even =
+          weights.data + 2 * word * weights.column_stride + vector * sizeof(U16);
+      store_bits(panel + word * kWordRowBytes + vector * kVectorBytes,
+                 zero_extend(load_bits<U16>(even)) |
+                     zero_extend(load_bits<U16>(even + weights.column_stride)) << 16);
+    }
+  }
+  return words;
+}
+
+bool fills_steps(const Matrix& weights, Extent extent) {
+  return extent.rows == kPanelColumns && weights.transposed().has_dense_rows();
+}
+
+}  // namespace
+
+void interleave_as_float32(const Matrix& weights, Extent extent, std::byte* panel,
+                           TwoStreams& /*streams*/) {
+  const FloatRows steps{reinterpret_cast<float*>(panel), kPanelColumns};
+  const int64_t done =
+      weights.dtype == DType::f64
+          ? 0
+          : visit_narrow_float(weights.dtype, [&]<class T>() -> int64_t {
+              if (fills_steps(weights, extent))
+                return widen_steps<T>(weights, extent.columns, steps.data);
+              if (!weights.has_dense_rows()) return 0;
+              if constexpr (kIsHalf<T>) {
+                return widen_and_interleave<T>(weights, extent, steps.data);
+              } else {
+                return interleave_words(weights, extent.rows, extent.columns, panel);
+              }
+            });
+  if (done == extent.columns) return;
+  clear_rows(steps.data, steps.stride, {done, extent.columns});
+  load_rows(weights.from(0, done).transposed(), {extent.columns - done, extent.rows},
+            steps.from(done));
+}
+
+void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel,
+                        TwoStreams& /*streams*/) {
+  if (extent.rows < kPanelColumns)
+    std::fill_n(panel, extent.columns * 2 * kPanelColumns, std::byte{});
+  move_tile(weights.transposed(), {panel, 2 * kPanelColumns, 2}, {extent.columns, extent.rows}, 2,
+            Stores::cached);
+}
+
+void interleave_bfloat16(const Matrix& weights, Extent extent, std::byte* panel,
+                         TwoStreams& /*streams*/) {
+  int64_t done = 0;
+  if (weights.has_dense_rows()) {
+    done = interleave_words(weights, extent.rows, extent.columns / 2, panel);
+  } else if (fills_steps(weights, extent)) {
+    done = pair_steps(weights, extent.columns / 2, panel);
+  }
+  std::fill(panel + done * kWordRowBytes, panel + ceil_div(extent.columns, 2) * kWordRowBytes,
+            std::byte{});
+  for (int64_t at = 2 * done; at < extent.columns; ++at) {
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      std::memcpy(panel + at / 2 * kWordRowBytes + 4 * row + at % 2 * 2, weights.from(row, at).data,
+                  2);
+    }
+  }
+}
+
+void extract_row(const std::byte* panel, int64_t column, DType dtype, int64_t count,
+                 std::byte* row) {
+  if (is_quantized(dtype)) {
+    return visit_format(dtype, [=]<DType Type>() {
+      extract_blocks<Type>(panel, column, count / values_in(Type), row);
+    });
+  }
+  const int64_t size = fp32_kernels(dtype).step_bytes;
+  move_tile({const_cast<std::byte*>(panel) + column * size, 0, size * kPanelColumns},
+            {row, 0, size}, {1, count * size_of(dtype) / size}, size, Stores::cached);
+}
+
+TW_TARGET_END

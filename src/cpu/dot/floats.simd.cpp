@@ -1,0 +1,169 @@
+// The tiles of the float32 and bfloat16 units.
+
+#include "cpu/dot/floats.hpp"
+
+#include "cpu/dot/float_panels.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+// With 16 registers: 12 sums, two vectors of weights and one value of x.
+constexpr int kFloatTileRows = kRegisters >= 32 ? 8 : 6;
+// Sums start afresh at every multiple of this, so it decides the rounding.
+constexpr int64_t kFloatDepth = std::min<int64_t>(256, (16 << 10) / (4 * kPanelColumns));
+constexpr int64_t kStepsPerFetch = 16;
+
+// How a step of a panel becomes kParts operands, each of which meets one word of x.
+struct WholeWords {
+  static constexpr int kParts = 1;
+  static constexpr int kStepBytes = 4;
+  TW_INLINE static F32 part(BlockLanes step, int /*part*/) { return step.field<F32>(0); }
+};
+
+struct WidenedFloat16 {
+  static constexpr int kParts = 1;
+  static constexpr int kStepBytes = 2;
+  TW_INLINE static F32 part(BlockLanes step, int /*part*/) { return step.half(0); }
+};
+
+struct WidenedBFloat16 {
+  static constexpr int kParts = 2;
+  static constexpr int kStepBytes = 4;
+  TW_INLINE static F32 part(BlockLanes step, int part) {
+    return bit_cast<F32>(part == 0 ? step.word(0) << 16 : step.word(0) & 0xffff0000U);
+  }
+};
+
+template <class Product, class Weights, int Height, bool IsFew>
+[[gnu::noinline]] void multiply_float_tile(const PanelWork& work, int64_t first) {
+  const std::byte* x[Height];
+  F32 sums[Height][kPanelVectors];
+  TW_UNROLL
+  for (int row = 0; row < Height; ++row) {
+    x[row] = work.x[first + row] + work.x_offset;
+    TW_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector) sums[row][vector] = F32{};
+    prefetch(work.sums[first + row] + work.column + kPanelColumns - 1);
+  }
+  const std::byte* panel = work.panel;
+  const auto add_step = [&](int64_t step) TW_INLINE_LAMBDA {
+    TW_UNROLL
+    for (int part = 0; part < Weights::kParts; ++part) {
+      F32 weights[kPanelVectors];
+      TW_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
+        weights[vector] =
+            Weights::part({panel + step * Weights::kStepBytes * kPanelColumns, vector}, part);
+      }
+      TW_UNROLL
+      for (int row = 0; row < Height; ++row) {
+        const auto word = read_as<std::uint32_t>(x[row] + 4 * (step * Weights::kParts + part));
+        TW_UNROLL
+        for (int vector = 0; vector < kPanelVectors; ++vector) {
+          F32& sum = sums[row][vector];
+          sum = Product::multiply_add(bit_cast<F32>(word + U32{}), weights[vector], sum);
+          keep_in_register(sum);
+        }
+      }
+    }
+  };
+  const int64_t steps = work.steps;
+  TwoStreams streams = *work.streams;
+  int64_t step = 0;
+  while (step + kStepsPerFetch <= steps) {
+    if (!IsFew) work.ahead->fetch();
+    do {
+      if (IsFew) streams.fetch<4 * Weights::kStepBytes * kPanelColumns>();
+      TW_UNROLL
+      for (int i = 0; i < 4; ++i) add_step(step + i);
+      step += 4;
+    } while (step % kStepsPerFetch != 0);
+  }
+  for (; step < steps; ++step) add_step(step);
+  if (IsFew) *work.streams = streams;
+
+  const bool adds = work.adds;
+  TW_UNROLL
+  for (int row = 0; row < Height; ++row) {
+    float* total = work.sums[first + row] + work.column;
+    TW_UNROLL
+    for (int vector = 0; vector < kPanelVectors; ++vector, total += kLanes) {
+      store(total, adds ? load(total) + sums[row][vector] : sums[row][vector]);
+    }
+  }
+}
+
+// Low tiles wait for their own sums, so the last two share their rows evenly.
+template <class Product, class Weights, int Most>
+void multiply_floats(const PanelWork& work) {
+  static constexpr auto kTiles = []<int... Height>(std::integer_sequence<int, Height...>) {
+    return std::array{multiply_float_tile<Product, Weights, Height + 1, Most == kFewRows>...};
+  }(std::make_integer_sequence<int, Most>{});
+  if (Most > kFewRows)
+    work.ahead->spread_over(ceil_div(work.rows, Most) *
+                            std::max<int64_t>(work.steps / kStepsPerFetch, 1));
+  for (int64_t first = 0; first < work.rows;) {
+    const int64_t left = work.rows - first;
+    const int64_t height = left <= Most ? left : std::min<int64_t>(Most, ceil_div(left, 2));
+    kTiles[height - 1](work, first);
+    first += height;
+  }
+}
+
+template <class Weights>
+void widen_panel(const std::byte* panel, int64_t steps, std::byte* expanded) {
+  auto* to = reinterpret_cast<float*>(expanded);
+  for (; steps > 0; --steps, panel += Weights::kStepBytes * kPanelColumns) {
+    TW_UNROLL
+    for (int i = 0; i < Weights::kParts * kPanelVectors; ++i, to += kLanes) {
+      store(to, Weights::part({panel, i % kPanelVectors}, i / kPanelVectors));
+    }
+  }
+}
+
+template <class Weights>
+void multiply_widened(const PanelWork& work) {
+  PanelWork widened = work;
+  widened.steps *= Weights::kParts;
+  multiply_floats<Fp32Product, WholeWords, kFloatTileRows>(widened);
+}
+
+template <class Product, class Weights>
+constexpr DotKernels float_kernels(decltype(DotKernels::interleave) interleave) {
+  DotKernels kernels{.step_values = Weights::kParts * Product::kDepth,
+                     .step_bytes = Weights::kStepBytes,
+                     .x_step_bytes = 4 * Weights::kParts,
+                     .depth = kFloatDepth * Product::kDepth,
+                     .nanoseconds = 0.2 / kLanes / Product::kDepth,
+                     .load_x = Product::load_words,
+                     .round_x = nullptr,
+                     .interleave = interleave,
+                     .multiply_few = multiply_floats<Product, Weights, kFewRows>,
+                     .expand = nullptr,
+                     .multiply_many = multiply_floats<Product, WholeWords, kFloatTileRows>};
+  if constexpr (!std::is_same_v<Weights, WholeWords>) {
+    kernels.expand = widen_panel<Weights>;
+    kernels.multiply_many = multiply_widened<Weights>;
+  }
+  return kernels;
+}
+
+}  // namespace
+
+const DotKernels& fp32_kernels(DType weights) {
+  static constexpr auto kFloat32 = float_kernels<Fp32Product, WholeWords>(interleave_as_float32);
+  static constexpr auto kFloat16 = float_kernels<Fp32Product, WidenedFloat16>(interleave_float16);
+  static constexpr auto kBFloat16 =
+      float_kernels<Fp32Product, WidenedBFloat16>(interleave_bfloat16);
+  return weights == DType::f16 ? kFloat16 : weights == DType::bf16 ? kBFloat16 : kFloat32;
+}
+
+const DotKernels& bf16_kernels() {
+  // Without the unit nobody asks, and nothing more is compiled.
+  using Product =
+      std::conditional_t<Bf16Product::kNeeds == kNeverPresent, Fp32Product, Bf16Product>;
+  static constexpr auto kKernels = float_kernels<Product, WholeWords>(interleave_bfloat16);
+  return kKernels;
+}
+
+TW_TARGET_END

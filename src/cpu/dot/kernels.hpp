@@ -1,0 +1,71 @@
+// What the blocked driver of the matrix products needs from a dot unit.
+//
+// The weights' rows, which are the result's columns, lie in the lanes: kPanelColumns of them make a
+// panel. Values of x are broadcast. No sum crosses lanes, so a row's bits depend on no other row.
+#pragma once
+
+#include "cpu/dot/lookahead.hpp"
+#include "cpu/formats/format.hpp"
+#include "cpu/tile/rows.hpp"
+
+TW_TARGET_BEGIN
+
+// No tile is higher. The lists of rows below go on this far past their end, with spare rows.
+inline constexpr int kMostTileRows = 8;
+// Up to here a panel is read once and decoded in registers. More rows share a decoded copy.
+inline constexpr int kFewRows = 4;
+
+// Rows of x against one panel, over a part of the depth.
+struct PanelWork {
+  const std::byte* const* x;
+  int64_t x_offset;  // In bytes, within each row.
+  float* const* sums;
+  int64_t column;  // Within each row of sums.
+  int64_t rows;
+  const std::byte* panel;
+  int64_t steps;
+  bool adds;            // To the sums that are there.
+  Lookahead* ahead;     // For multiply_many.
+  TwoStreams* streams;  // For multiply_few.
+};
+
+// The kernels of one unit for one dtype of weights. A step is a block, or a word or half of floats.
+struct DotKernels {
+  int64_t step_values;
+  int64_t step_bytes;    // In each of a panel's columns.
+  int64_t x_step_bytes;  // In each row of x, once that is loaded or rounded.
+  int64_t depth;         // The values in a panel that fills about half of the L1 cache.
+  double nanoseconds;    // For each product, roughly.
+
+  // A unit has one of these two. Rows are loaded by each task, but rounded once for all.
+  void (*load_x)(const Rows& rows, float* tile, int64_t stride);
+  void (*round_x)(const float* values, int64_t count, std::byte* row);
+
+  // Makes a panel of up to kPanelColumns rows of weights, as `pack` stores it.
+  void (*interleave)(const Matrix& weights, Extent extent, std::byte* panel, TwoStreams& streams);
+  // For at most kFewRows.
+  void (*multiply_few)(const PanelWork& work);
+  // Makes the panel that `multiply_many` takes. Null if that is the same.
+  void (*expand)(const std::byte* panel, int64_t steps, std::byte* expanded);
+  void (*multiply_many)(const PanelWork& work);
+};
+
+// No panel of a kernel's `depth` is larger, interleaved or expanded.
+inline constexpr int64_t kMostPanelBytes = 20 << 10;
+
+// The float32 unit. With the dtype float32, it takes weights of any float dtype that are not
+// packed.
+const DotKernels& fp32_kernels(DType weights);
+const DotKernels& bf16_kernels();
+// int8 on multiply_byte_pairs, which every target has, and on dot_bytes.
+const DotKernels& byte_pair_kernels(DType weights);
+const DotKernels& byte_dot_kernels(DType weights);
+
+// The inverse of `interleave` for one column, into a dense row of `count` values.
+void extract_row(const std::byte* panel, int64_t column, DType dtype, int64_t count,
+                 std::byte* row);
+
+// Keeps one unit busy, and returns the operations done.
+double probe_int8(int64_t rounds);
+
+TW_TARGET_END

@@ -1,0 +1,242 @@
+// The blocked driver: one block of the result, on any dot unit.
+//
+// A span of x stays in the L2 cache while panels of weights pass through L1, and the kernels fetch
+// the next panel as they work. Weights that are not packed are interleaved a panel at a time, so
+// they are never held twice.
+
+#include "core/workspace.hpp"
+#include "cpu/matmul/kernels.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+constexpr int64_t kSpanBytes = 256 << 10;
+
+// The values of each row of x that are worked on together.
+int64_t span_for(const DotKernels& kernels, int64_t rows, int64_t k) {
+  const int64_t panel_bytes = kernels.depth / kernels.step_values * kernels.x_step_bytes;
+  const int64_t most = std::max<int64_t>(kSpanBytes / (rows * panel_bytes), 1);
+  return std::min(most, ceil_div(k, kernels.depth)) * kernels.depth;
+}
+
+struct BlockBuffers {
+  BlockBuffers(const DotKernels& kernels, Extent block, int64_t k, std::byte* scratch)
+      : span(span_for(kernels, block.rows, k)) {
+    Carver carver(scratch);
+    interleaved = carver.take<std::byte>(kMostPanelBytes);
+    expanded = carver.take<std::byte>(kMostPanelBytes);
+    // A lower block may have a longer span, so all get the same room.
+    x.stride = padded_stride(span / kernels.step_values * kernels.x_step_bytes / 4);
+    x.data = carver.take<float>(kernels.load_x ? kSpanBytes / 4 + 32 * kMostBlockRows : 0);
+    sums.stride = padded_stride(round_up(block.columns, kPanelColumns));
+    sums.data = carver.take<float>((round_up(block.rows, kLanes) + 1) * sums.stride);
+    bytes = carver.used();
+  }
+
+  int64_t span, bytes;
+  std::byte* interleaved;
+  std::byte* expanded;
+  FloatRows x{}, sums{};
+};
+
+class Block {
+ public:
+  Block(const DotKernels& kernels, const Product& product, Range rows, Range columns,
+        std::byte* scratch)
+      : kernels_(kernels),
+        product_(product),
+        rows_(rows),
+        columns_(columns),
+        buffers_(kernels, {rows.size(), columns.size()}, product.k, scratch),
+        // Weights that are stored as [k, n] are read across, in their memory's order.
+        span_(product.weights.lies_by_rows() ? buffers_.span : kernels.depth) {
+    list_rows();
+  }
+
+  void run() {
+    if (product_.k == 0) {
+      for (int64_t row = 0; row < rows_.size(); ++row)
+        std::fill_n(sums_[row], columns_.size(), 0.0F);
+    }
+    for (int64_t first = 0; first < product_.k; first += span_) {
+      const Range span{first, std::min(first + span_, product_.k)};
+      if (kernels_.load_x) product_.load_x(rows_, span, buffers_.x, kernels_.load_x);
+      rows_.size() <= kFewRows ? run_few_rows(span) : run_many_rows(span);
+    }
+    finish();
+  }
+
+ private:
+  // Where a panel starts within the weights.
+  struct Place {
+    int64_t column, depth;
+  };
+
+  bool can_sum_in_result() const {
+    const Matrix& out = product_.out;
+    const auto is_result = [&](const auto& added) { return added && added->data == out.data; };
+    return out.dtype == DType::f32 && out.has_dense_rows() &&
+           columns_.size() % kPanelColumns == 0 && !is_result(product_.bias) &&
+           !is_result(product_.residual);
+  }
+
+  void list_rows() {
+    const int64_t count = rows_.size();
+    sums_in_result_ = can_sum_in_result();
+    for (int64_t row = 0; row < count; ++row) {
+      x_[row] = kernels_.load_x ? reinterpret_cast<std::byte*>(buffers_.x[row])
+                                : product_.x_row(rows_.begin + row);
+      sums_[row] = sums_in_result_ ? reinterpret_cast<float*>(product_.out_row(rows_.begin + row)) +
+                                         columns_.begin
+                                   : buffers_.sums[row];
+    }
+    std::fill_n(x_ + count, kMostTileRows, x_[count - 1]);
+    std::fill_n(sums_ + count, kMostTileRows, buffers_.sums[round_up(count, kLanes)]);
+  }
+
+  Place after(Place place, Range span) const {
+    if (place.depth + kernels_.depth < span.end)
+      return {place.column, place.depth + kernels_.depth};
+    if (place.column + kPanelColumns < columns_.end)
+      return {place.column + kPanelColumns, span.begin};
+    return {columns_.begin, span.end};
+  }
+
+  Extent extent_at(Place place) const {
+    return {std::min<int64_t>(kPanelColumns, columns_.end - place.column),
+            std::min(kernels_.depth, product_.k - place.depth)};
+  }
+
+  // Null where the weights are not packed.
+  const std::byte* packed_at(Place place) const {
+    if (place.column >= product_.packed_columns) return nullptr;
+    return product_.weights.from(place.column).data +
+           place.depth / kernels_.step_values * kernels_.step_bytes * kPanelColumns;
+  }
+
+  Lookahead look_at(Place place) const {
+    if (place.depth == product_.k) return {};
+    const Extent extent = extent_at(place);
+    const Matrix weights = product_.weights.from(place.column, place.depth);
+    const int64_t elements = extent.columns / values_in(weights.dtype);
+    const int64_t size = size_of(weights.dtype);
+    if (const std::byte* packed = packed_at(place))
+      return {packed, 1, 0, kPanelColumns * elements * size};
+    if (weights.has_dense_rows())
+      return {weights.data, extent.rows, weights.row_stride, elements * size};
+    if (weights.row_stride == size)
+      return {weights.data, elements, weights.column_stride, extent.rows * size};
+    return {};
+  }
+
+  // Interleaves the panel unless it is packed.
+  PanelWork work_at(Place place, Range span, TwoStreams& streams) const {
+    const Extent extent = extent_at(place);
+    const int64_t x_column = kernels_.load_x ? place.depth - span.begin : place.depth;
+    const std::byte* packed = packed_at(place);
+    if (packed == nullptr) {
+      kernels_.interleave(product_.weights.from(place.column, place.depth), extent,
+                          buffers_.interleaved, streams);
+    }
+    return {.x = x_,
+            .x_offset = x_column / kernels_.step_values * kernels_.x_step_bytes,
+            .sums = sums_,
+            .column = place.column - columns_.begin,
+            .rows = rows_.size(),
+            .panel = packed != nullptr ? packed : buffers_.interleaved,
+            .steps = ceil_div(extent.columns, kernels_.step_values),
+            .adds = place.depth > 0,
+            .ahead = nullptr,
+            .streams = &streams};
+  }
+
+  // Takes a panel from each half of the columns in turns, and meanwhile fetches the next two.
+  void run_few_rows(Range span) const {
+    const Matrix weights = product_.weights.from(columns_.begin);
+    const int64_t half = round_up(ceil_div(columns_.size(), 2), kPanelColumns);
+    const int64_t panel_bytes = kPanelColumns * weights.row_stride;
+    const int64_t row_bytes = product_.k / values_in(weights.dtype) * size_of(weights.dtype);
+    const bool is_one_run = weights.row_stride == row_bytes && span.size() == product_.k;
+    const int64_t gap = columns_.size() > half ? half * weights.row_stride : 0;
+    const bool is_packed = columns_.begin < product_.packed_columns;
+    if (is_one_run) {
+      for (TwoStreams first{weights.data, gap, 2}; first.first < weights.data + panel_bytes;)
+        first.fetch<256>();
+    }
+    for (int64_t at = 0; at < half; at += kPanelColumns) {
+      TwoStreams streams{weights.from(at).data};
+      if (is_one_run && at + kPanelColumns < half)
+        streams = {weights.from(at + kPanelColumns).data, gap, is_packed ? 2 : 1};
+      for (int64_t column = columns_.begin + at; column < columns_.end; column += half) {
+        for (int64_t depth = span.begin; depth < span.end; depth += kernels_.depth) {
+          kernels_.multiply_few(work_at({column, depth}, span, streams));
+        }
+      }
+    }
+  }
+
+  void run_many_rows(Range span) const {
+    TwoStreams none{buffers_.interleaved};
+    for (Place place{columns_.begin, span.begin}; place.depth < span.end;) {
+      const Place next = after(place, span);
+      Lookahead ahead = look_at(next);
+      PanelWork work = work_at(place, span, none);
+      work.ahead = &ahead;
+      if (kernels_.expand) {
+        kernels_.expand(work.panel, work.steps, buffers_.expanded);
+        work.panel = buffers_.expanded;
+      }
+      kernels_.multiply_many(work);
+      place = next;
+    }
+  }
+
+  // Writes along the result's own memory.
+  void finish() const {
+    if (sums_in_result_ && !product_.has_epilogue()) return;
+    if (sums_in_result_ || product_.out.lies_by_rows() || product_.out_offsets ||
+        rows_.size() < kLanes) {
+      for (int64_t row = 0; row < rows_.size(); ++row)
+        product_.finish_row(rows_.begin + row, columns_, sums_[row]);
+      return;
+    }
+    const Product turned = product_.with_result_transposed();
+    const FloatRows strip{reinterpret_cast<float*>(buffers_.expanded), padded_stride(rows_.size())};
+    static_assert(kLanes * padded_stride(kMostBlockRows) * sizeof(float) <= kMostPanelBytes);
+    for (int64_t first = 0; first < columns_.size(); first += kLanes) {
+      const int64_t count = std::min<int64_t>(kLanes, columns_.size() - first);
+      transpose_tile(buffers_.sums.data + first, buffers_.sums.stride, rows_.size(), count,
+                     strip.data, strip.stride);
+      for (int64_t lane = 0; lane < count; ++lane)
+        turned.finish_row(columns_.begin + first + lane, rows_, strip[lane]);
+    }
+  }
+
+  const DotKernels& kernels_;
+  const Product& product_;
+  Range rows_, columns_;
+  BlockBuffers buffers_;
+  int64_t span_;
+  bool sums_in_result_ = false;
+  const std::byte* x_[kMostBlockRows + kMostTileRows];
+  float* sums_[kMostBlockRows + kMostTileRows];
+};
+
+}  // namespace
+
+int64_t block_scratch_bytes(const DotKernels& kernels, Extent block, int64_t k) {
+  return BlockBuffers(kernels, block, k, nullptr).bytes;
+}
+
+void multiply_block(const DotKernels& kernels, const Product& product, Range rows, Range columns,
+                    std::byte* scratch) {
+  Block(kernels, product, rows, columns, scratch).run();
+}
+
+double nanoseconds_for(const DotKernels& kernels, Extent block, int64_t k) {
+  // Reading a weight from memory takes about as long as four rows' products with it.
+  return kernels.nanoseconds * static_cast<double>(block.rows + 4) *
+         static_cast<double>(round_up(block.columns, kPanelColumns)) * static_cast<double>(k + 16);
+}
+
+TW_TARGET_END

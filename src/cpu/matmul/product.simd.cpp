@@ -1,0 +1,94 @@
+// The operands of one product, and what follows its sums.
+
+#include "cpu/matmul/kernels.hpp"
+#include "cpu/simd/math.hpp"
+
+TW_TARGET_BEGIN
+namespace {
+
+void add_row(const Matrix& matrix, int64_t row, Range columns, float* sums) {
+  const Matrix part = matrix.from(row, columns.begin);
+  const int64_t count = columns.size();
+  const auto add = [=](const auto* values) {
+    for (int64_t at = 0; at < count; at += kLanes)
+      store(sums + at, load(sums + at) + load(values + at));
+  };
+  if (part.has_dense_rows() && count % kLanes == 0) {
+    return visit_narrow_float(part.dtype,
+                              [&]<class T>() { add(reinterpret_cast<const T*>(part.data)); });
+  }
+  float loaded[kMostFinishedColumns];
+  load_rows(part, {1, count}, {loaded, 0});
+  add(loaded);
+}
+
+}  // namespace
+
+Matrix matrix_at(const TensorView& view, const Dims& at) {
+  // An empty tensor may have no storage, and then no address may be formed from it.
+  const int64_t size = view.storage != nullptr ? size_of(view.dtype) : 0;
+  return {{address_of(view, at), view.strides[view.rank() - 2] * size,
+           view.strides[view.rank() - 1] * size},
+          view.dtype};
+}
+
+void activate(Activation activation, float* values, int64_t count) {
+  const auto apply = [=](auto function) {
+    for (int64_t at = 0; at < count; at += kLanes) store(values + at, function(load(values + at)));
+  };
+  switch (activation) {
+    case Activation::none:
+      return;
+    case Activation::relu:
+      return apply([](F32 x) TW_INLINE_LAMBDA { return max(F32{}, x); });
+    case Activation::gelu:
+      return apply([](F32 x) TW_INLINE_LAMBDA { return gelu(x); });
+    case Activation::gelu_tanh:
+      return apply([](F32 x) TW_INLINE_LAMBDA { return gelu_tanh(x); });
+    case Activation::silu:
+      return apply([](F32 x) TW_INLINE_LAMBDA { return x * sigmoid(x); });
+  }
+}
+
+Product::Product(const MatmulProblem& problem, const Dims& at, const Dims& weights_at)
+    : k(problem.k),
+      x(matrix_at(problem.x, at)),
+      weights(matrix_at(problem.weights.view, weights_at)),
+      out(matrix_at(problem.out, at)),
+      activation(problem.activation),
+      packed_columns(rows_in_panels(problem.weights)) {
+  if (problem.bias) bias = matrix_at(*problem.bias, at);
+  if (problem.residual) residual = matrix_at(*problem.residual, at);
+}
+
+Product::Product(const MatmulProblem& problem, int64_t entry)
+    : Product(problem, unravel(entry, problem.batch), unravel(entry, problem.batch)) {}
+
+void Product::load_x(Range rows, Range depth, FloatRows tile,
+                     void (*load)(const Rows&, float*, int64_t)) const {
+  if (x_offsets == nullptr) {
+    return load_rows(x.from(rows.begin, depth.begin), {rows.size(), depth.size()}, tile, load);
+  }
+  load({x.from(0, depth.begin).data, x_offsets + rows.begin, rows.size(), depth.size(),
+        x.column_stride, x.dtype},
+       tile.data, tile.stride);
+}
+
+Product Product::with_result_transposed() const {
+  Product turned = *this;
+  turned.out = out.transposed();
+  if (bias) turned.bias = bias->transposed();
+  if (residual) turned.residual = residual->transposed();
+  return turned;
+}
+
+void Product::finish_row(int64_t row, Range columns, float* sums) const {
+  if (bias) add_row(*bias, row, columns, sums);
+  activate(activation, sums, columns.size());
+  if (residual) add_row(*residual, row, columns, sums);
+  std::byte* target = out_row(row) + columns.begin * out.column_stride;
+  if (target == reinterpret_cast<std::byte*>(sums)) return;
+  store_row(sums, 1, columns.size(), target, out.column_stride, out.dtype);
+}
+
+TW_TARGET_END

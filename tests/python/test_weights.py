@@ -1,0 +1,175 @@
+"""`linear` and `linear_experts` over quantised, packed and mixed weights."""
+
+import copy
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tilewright as tw
+
+FORMATS = ["q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "iq4_xs", "mxfp4"]
+FLOATS = ["float32", "float16", "bfloat16"]
+every_format = pytest.mark.parametrize("name", FORMATS)
+every_dtype = pytest.mark.parametrize("name", FLOATS + FORMATS)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def assert_within_bound(result, x, weights):
+    """The documented bound: half a step of each group of x, times the weights' magnitudes."""
+    values = tw.cast(weights, "float32").double()
+    steps = x.double().unflatten(-1, (-1, 32)).abs().amax(-1).repeat_interleave(32, -1) / 127
+    bound = (steps / 2 + 1e-5 * x.abs()) @ values.abs().T
+    assert ((result - x.double() @ values.T).abs() <= bound).all()
+
+
+@every_format
+def test_quantised_products_keep_their_bound(name):
+    weights = tw.cast(torch.randn(45, 1280), name)
+    for rows in (1, 3, 20):
+        x = torch.randn(rows, 1280) * torch.logspace(-3, 3, rows)[:, None]
+        result = tw.linear(x, weights)
+        assert tw.last_kernel().split(".")[1] in ("int8", "vnni", "sdot")
+        assert_within_bound(result, x, weights)
+        assert torch.equal(tw.linear(x, tw.pack(weights)), result)
+
+
+@every_dtype
+def test_a_packed_rows_bits_follow_neither_the_batch_nor_the_threads(name, set_threads):
+    rng = random.Random(0)
+    for dtype in (torch.float32, torch.bfloat16):
+        n, k = (
+            rng.randint(1, 700),
+            rng.randint(1, 9) * 256 - (rng.randint(0, 99) * (name in FLOATS)),
+        )
+        packed = tw.pack(torch.randn(n, k), name)
+        x, bias = torch.randn(300, k, dtype=dtype), torch.randn(n)
+        whole = tw.linear(x, packed, bias, activation="silu")
+        for rows in (1, 2, 3, 4, 5, 7, 13, 64):
+            set_threads(rng.randint(1, 3))
+            chosen = torch.randperm(300)[:rows]
+            assert torch.equal(tw.linear(x[chosen], packed, bias, activation="silu"), whole[chosen])
+
+
+@every_dtype
+def test_experts_equal_one_product_for_each(name):
+    weights = tw.cast(torch.randn(5, 37, 256), name)
+    values, packed = tw.cast(weights, "float32"), tw.pack(weights)
+    experts = torch.randint(1, 5, (40, 3))
+    experts[0] = 2
+    for x in (torch.randn(40, 256), torch.randn(40, 3, 256)):
+        rows = x.reshape(40, -1, 256).expand(40, 3, 256)
+        each = torch.stack([tw.linear(rows, tw.pack(part, name)) for part in _parts(weights)])
+        expected = each.gather(0, experts[None, ..., None].expand(1, 40, 3, 37))[0]
+        assert torch.equal(tw.linear_experts(x, packed, experts), expected)
+        torch.testing.assert_close(
+            tw.linear_experts(x, weights, experts.int()), expected, atol=1e-4, rtol=0
+        )
+        exact = (values[experts] @ rows[..., None])[..., 0]
+        torch.testing.assert_close(expected, exact, atol=0.5, rtol=0)
+
+
+def _parts(weights):
+    is_quantised = isinstance(weights, tw.Quantized)
+    return [tw.Quantized(part, weights.dtype) for part in weights.data] if is_quantised else weights
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        (None, lambda y: y),
+        ("relu", F.relu),
+        ("gelu", F.gelu),
+        ("gelu_tanh", lambda y: F.gelu(y, approximate="tanh")),
+        ("silu", F.silu),
+    ],
+)
+def test_the_epilogue_is_rounded_once(activation, function):
+    for rows in (1, 9):
+        x, weight = torch.randn(rows, 70).half(), torch.randn(48, 70).bfloat16()
+        bias, residual = torch.randn(48), torch.randn(rows, 48).half()
+        exact = function(x.double() @ weight.double().T + bias) + residual
+        for given in (weight, weight.double(), tw.pack(weight)):
+            out = residual.clone()
+            tw.linear(x, given, bias, activation=activation, residual=out, out=out)
+            torch.testing.assert_close(out.double(), exact, rtol=2**-11, atol=2e-5)
+
+
+@every_format
+def test_large_activations_and_extreme_codes(name):
+    for value in (1.0, -1.0):
+        weights = tw.cast(torch.full((33, 512), value), name)
+        if name == "q8_0":
+            weights.data.view(-1, 34)[:, 2:] = 127 if value > 0 else 128
+        sums = tw.cast(weights, "float32").sum(-1)
+        for rows in (1, 8):
+            for level in (3000.0, -3000.0):
+                result = tw.linear(torch.full((rows, 512), level), weights)
+                torch.testing.assert_close(
+                    result, (sums * level).expand(rows, 33), rtol=1e-5, atol=0
+                )
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "q4_0"])
+def test_a_vocabulary_that_is_no_multiple_of_anything(name):
+    weights = tw.cast(torch.randn(151_669, 32), name)
+    packed, x = tw.pack(weights), torch.randn(2, 32)
+    assert packed.nbytes == weights.data.nbytes
+    assert_within_bound(tw.linear(x, packed), x, weights)
+    index = torch.tensor([151_668, 0, 151_663, 77])
+    assert torch.equal(tw.index_select(packed, 0, index), tw.cast(weights, "float32")[index])
+
+
+def test_packed_weights_stay_in_memory():
+    weight = np.arange(99 * 7, dtype=np.float16).reshape(99, 7)
+    packed = tw.pack(weight)
+    assert (packed.shape, packed.dtype, packed.nbytes) == ((99, 7), "float16", weight.nbytes)
+    np.testing.assert_array_equal(tw.cast(copy.deepcopy(packed), "float16"), weight)
+    with pytest.raises(TypeError, match="no format to store"):
+        pickle.dumps(packed)
+    with pytest.raises(TypeError, match="Packed"):
+        tw.matmul(weight.T, packed)
+
+
+def test_weights_may_start_at_any_address():
+    memory = bytearray(4 * 40 * 70 + 1)
+    weight = np.frombuffer(memory, np.float32, offset=1).reshape(40, 70)
+    weight[:] = np.random.default_rng(0).normal(size=weight.shape)
+    for rows in (1, 20):
+        for given in (weight, weight.T):
+            x = np.ones((rows, given.shape[1]), np.float32)
+            expected = tw.linear(x, given.copy("K"), given[:, 0].copy())
+            np.testing.assert_array_equal(tw.linear(x, given, given[:, 0]), expected)
+    np.testing.assert_array_equal(tw.cast(tw.pack(weight.T), "float32"), weight.T)
+
+
+def test_bad_input_is_refused_before_anything_is_written():
+    x, out = torch.ones(2, 256), torch.zeros(2, 1, 4)
+    weights = tw.cast(torch.ones(3, 4, 256), "q4_k")
+    for expert in (3, -1):
+        with pytest.raises(IndexError, match=f"linear_experts: index {expert} .* size 3"):
+            tw.linear_experts(x, weights, torch.tensor([[0], [expert]]), out=out)
+    assert not out.any()
+    with pytest.raises(ValueError, match=r"x must be \[3, 256\] or \[3, 1, 256\]"):
+        tw.linear_experts(x, weights, torch.zeros(3, 1, dtype=torch.int32))
+    with pytest.raises(ValueError, match=r"weight must be \[n, k\]"):
+        tw.linear(x, tw.pack(weights))
+    with pytest.raises(ValueError, match="must have 224 terms"):
+        tw.linear(x[:, :224], tw.Quantized(weights.data[0], "q4_k"))
+    with pytest.raises(ValueError, match="whole blocks of 144 bytes"):
+        tw.linear(x, tw.Quantized(weights.data[0, :, :-1], "q4_k"))
+    with pytest.raises(ValueError, match="q6_k needs rows of a multiple of 256 values, got 224"):
+        tw.pack(x[:, :224], "q6_k")
+    with pytest.raises(TypeError, match="got int8"):
+        tw.pack(x, "int8")
+    with pytest.raises(ValueError, match="activation must be one of"):
+        tw.linear(x, x, activation="swish")
