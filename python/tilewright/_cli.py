@@ -10,11 +10,11 @@ from tilewright import _native
 
 _BENCH_FAMILIES = (
     *("prefill", "decode", "paged", "packed", "quantised", "backward"),
-    *("broadcast", "fuse", "copy", "index", "matmul", "models"),
+    *("broadcast", "fuse", "copy", "index", "matmul", "quantised-matmul", "models"),
 )
 _BENCH_DTYPES = (
     *("float32", "float16", "bfloat16"),
-    *("q8_0", "q4_0"),
+    *("q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "iq4_xs", "mxfp4"),
 )
 
 

@@ -25,6 +25,7 @@ from tilewright.bench import (
     models,
     own_shapes,
     packed,
+    quantised_matmul,
     report,
     serving,
 )
@@ -45,6 +46,7 @@ FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "copy": copy.cases,
     "index": indexing.cases,
     "matmul": matmul.cases,
+    "quantised-matmul": quantised_matmul.cases,
     "models": models.cases,
 }
 RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
@@ -59,6 +61,7 @@ RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
     "copy": copy.random_case,
     "index": indexing.random_case,
     "matmul": matmul.random_case,
+    "quantised-matmul": quantised_matmul.random_case,
 }
 _SETTINGS_THAT_SLOW_PEERS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
 

@@ -40,6 +40,12 @@ _LAYERS = (
     Product(512, 1536, 576),
     Product(1024, 2048, 2048),
 )
+_PACKED_LAYERS = (
+    Product(1, 1536, 576),
+    Product(32, 4096, 4096),
+    Product(256, 1024, 4096),
+    Product(1024, 2048, 2048),
+)
 _GPT2_LAYER = Product(1, 3072, 768, is_by_columns=True)
 _ODD_SHAPES = (
     (Product(4, 4, 4, batch=100_000, is_by_columns=True), "float32"),
@@ -79,6 +85,8 @@ def _ours(operands: Operands) -> Contender:
         transposed = tensor(operands.weights[0].swapaxes(1, 2))
         return Contender(partial(tw.matmul, x, transposed, out=out))
     weights = [tensor(weight) for weight in operands.weights]
+    if operands.may_prepack:
+        weights = [tw.pack(weight) for weight in weights]
     return in_turn([partial(tw.linear, x, weight, out=out) for weight in weights])
 
 
@@ -107,9 +115,9 @@ def _case(
 
 
 def cases() -> Iterator[Case]:
-    for is_packed in (False,):
+    for is_packed in (False, True):
         group = "packed weights" if is_packed else "plain weights"
-        for product in _LAYERS if is_packed else (_GPT2_LAYER, *_LAYERS):
+        for product in _PACKED_LAYERS if is_packed else (_GPT2_LAYER, *_LAYERS):
             for dtype in FLOATS:
                 quick = product.k == 576 and dtype == "bfloat16"
                 yield _case(product, dtype, is_packed, group, quick)
@@ -118,7 +126,7 @@ def cases() -> Iterator[Case]:
 
 
 def own_cases(product: Product) -> Iterator[Case]:
-    for is_packed in (False,):
+    for is_packed in (False,) if product.batch > 1 else (False, True):
         for dtype in FLOATS:
             yield _case(product, dtype, is_packed, "own shapes")
 
@@ -130,6 +138,6 @@ def random_case(draw: Draw) -> Case:
         return _case(Product(m, n, k, batch, draw.chance(0.5)), draw.dtype())
     n, k = draw.size(2, 8192), draw.size(2, 4096)
     m = 1 if draw.chance(0.25) else draw.size(2, min(2048, 5e8 / (n * k)))
-    is_packed = False
+    is_packed = draw.chance(0.3)
     product = Product(m, n, k, is_by_columns=not is_packed and draw.chance(0.3))
     return _case(product, draw.dtype(), is_packed)

@@ -28,7 +28,7 @@ _TURN_SECONDS = 0.03
 _HOPELESS_AT_FIRST, _HOPELESS = 3, 1.5
 _SLOW_PATH = 20
 _OURS_IN_FLOAT32 = "ours, float32"
-_ARITHMETIC_UNITS = {"FMA": False, "bf16 FMA": True}
+_ARITHMETIC_UNITS = {"FMA": "float32", "bf16 FMA": "bfloat16", "int8": "int8"}
 
 
 @dataclass(frozen=True)

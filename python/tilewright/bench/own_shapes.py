@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 import tilewright as tw
-from tilewright.bench import attention, matmul
+from tilewright.bench import attention, matmul, quantised_matmul
 from tilewright.bench.case import FLOATS, Case
 from tilewright.bench.products import Product
 
 _ATTENTION_NAMES = ("batch", "heads", "kv_heads", "rows", "keys", "d", "causal", "layout")
-_PRODUCT_NAMES = ("m", "n", "k", "batch")
+_PRODUCT_NAMES = ("m", "n", "k", "batch", "experts", "chosen")
 # The peers' copies and conversions take a few times the operands' float32 size.
 _BYTES_FOR_AN_ELEMENT = 24
 
@@ -70,10 +70,24 @@ def _attention_cases(fields: dict[str, str]) -> Iterable[Case]:
 
 def _product_cases(fields: dict[str, str], families: Collection[str]) -> Iterable[Case]:
     given = _counts(fields, _PRODUCT_NAMES)
+    experts, chosen = given.pop("experts", 0), given.pop("chosen", 0)
     product = Product(**given, is_by_columns=False)
+    if not (0 < chosen <= experts or chosen == experts == 0):
+        raise ValueError("--shape: expected both experts and chosen, with chosen at most experts")
     m, n, k = product.m, product.n, product.k
-    _check_memory(product.batch * (m * k + n * k + m * n))
-    return list(matmul.own_cases(product))
+    _check_memory(product.batch * (m * k + (experts or 1) * n * k + (chosen or 1) * m * n))
+
+    cases: dict[str, list[Case]] = {
+        "matmul": [] if experts else list(matmul.own_cases(product)),
+        "quantised-matmul": list(quantised_matmul.own_cases(product, experts, chosen)),
+    }
+    named = [family for family in cases if family in families]
+    if not (all(cases[family] for family in named) and any(cases.values())):
+        raise ValueError(
+            "--shape: matmul takes no experts; quantised-matmul takes no batch, "
+            "and needs k to be a multiple of 32"
+        )
+    return [case for family in named or cases for case in cases[family]]
 
 
 def cases(text: str, families: Collection[str] = ()) -> Iterable[Case]:
