@@ -13,7 +13,7 @@ TensorView Call::view_of_torch(Name name, nb::handle tensor, bool is_output) {
     autograd_.emplace();
   }
   nb::object owner;
-  const TensorView view = torch::view(name, tensor, is_output, is_above_autograd, owner);
+  TensorView view = torch::view(name, tensor, is_output, is_above_autograd, owner);
   if (owner.is_valid()) owners_.push_back(std::move(owner));
   if (is_above_autograd && autograd_->tracks(name, tensor)) {
     if (!allows_gradients_) {
@@ -27,8 +27,8 @@ TensorView Call::view_of_torch(Name name, nb::handle tensor, bool is_output) {
 }
 
 TensorView Call::view_of(std::string_view name, nb::handle object, bool is_output) {
-  if (numpy::is_array(object)) return numpy::view({op_, name}, object);
   if (torch::is_tensor(object)) return view_of_torch({op_, name}, object, is_output);
+  if (numpy::is_array(object)) return numpy::view({op_, name}, object);
   if (owned::is_tensor(object)) return nb::cast<owned::Tensor&>(object).view;
   if (is_layout(object)) {
     is_dry_ |= first_.is(object);
@@ -47,10 +47,10 @@ TensorView Call::view_of(std::string_view name, nb::handle object, bool is_outpu
 }
 
 TensorView Call::input(std::string_view name, nb::handle object) {
-  if (first_.is_valid()) return view_of(name, object, false);
-  first_ = object;
-  const TensorView view = view_of(name, object, false);
-  device_ = view.device;
+  const bool is_first = !first_.is_valid();
+  if (is_first) first_ = object;
+  TensorView view = view_of(name, object, false);
+  if (is_first) device_ = view.device;
   return view;
 }
 
@@ -75,7 +75,7 @@ Weights Call::weights(std::string_view name, nb::handle object) {
 }
 
 TensorView Call::target(std::string_view name, nb::handle object) {
-  targets_.at(target_count_++) = object;
+  targets_.at(target_count_++) = object.ptr();
   return view_of(name, object, true);
 }
 
@@ -93,7 +93,7 @@ std::optional<Scalar> to_scalar(std::string_view op, nb::handle object) {
 }
 
 Operand Call::operand(std::string_view name, nb::handle object) {
-  if (!torch::is_plain_tensor(object)) {
+  if (!torch::is_plain_tensor(object) && !numpy::is_array(object)) {
     if (const auto number = to_scalar(op_, object)) return *number;
   }
   return input(name, object);

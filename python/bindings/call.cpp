@@ -87,9 +87,6 @@ nb::object Call::allocate(TensorView& layout) {
     if (nb::object importer = dlpack::importer_for(first_); !importer.is_none())
       importer_ = importer;
   }
-  // A transform would wrap the fresh tensor, though no argument is wrapped.
-  if (is_torch && caller_ == Caller::user && torch::is_transforming())
-    throw torch::MustBeRecorded();
   if (is_owned || (!is_torch && layout.device != Device{})) {
     nb::object fresh = owned::create(layout);
     layout.storage = nb::cast<owned::Tensor&>(fresh).view.storage;
@@ -130,6 +127,9 @@ nb::object Call::refuse(const Refusal& refusal) const {
 std::optional<Refusal> Call::try_run(Plan& plan) const {
   std::optional<Refusal> refusal;
   try {
+    // Handing the GIL over takes as long as a call on so few elements does.
+    constexpr int64_t kFewElements = 1024;
+    if (device_ == Device{} && plan.elements() <= kFewElements) return plan.try_run(context());
     on_context([&](Context& on) { refusal = plan.try_run(on); });
   } catch (const Error& error) {
     if (typeid(error) == typeid(Error)) throw;
@@ -144,27 +144,26 @@ std::optional<Refusal> Call::try_run(Plan& plan) const {
 nb::object Call::finish(Plan& plan, bool as_tuple) {
   if (plan.refusal()) return refuse(*plan.refusal());
   const std::span<const Result> results = plan.results();
-  std::array<nb::object, kMaxFusedTensors> objects;
   std::size_t next_target = 0;
-  for (const Result& result : results) {
-    nb::object& object = objects.at(result.number);
-    if (!result.is_fresh) {
-      object = nb::borrow(targets_[next_target++]);
-    } else if (is_dry_) {
-      object = layout_of(result);
-    } else {
-      TensorView layout = result.view;
-      layout.storage = nullptr;
-      object = allocate(layout);
-      plan.place(result.number, layout.storage);
-    }
-  }
+  const auto provide = [&](const Result& result) -> nb::object {
+    if (!result.is_fresh) return nb::borrow(targets_[next_target++]);
+    if (is_dry_) return layout_of(result);
+    TensorView layout = result.view;
+    layout.storage = nullptr;
+    nb::object fresh = allocate(layout);
+    plan.place(result.number, layout.storage);
+    return fresh;
+  };
+  const bool is_lone = results.size() == 1 && !as_tuple;
+  nb::object lone = is_lone ? provide(results[0]) : nb::object();
+  std::vector<nb::object> several(is_lone ? 0 : results.size());
+  for (std::size_t i = 0; i < several.size(); ++i) several[i] = provide(results[i]);
   if (!is_dry_) {
     if (const auto refusal = try_run(plan)) return refuse(*refusal);
   }
-  if (results.size() == 1 && !as_tuple) return hand_over(results[0], std::move(objects[0]));
+  if (is_lone) return hand_over(results[0], std::move(lone));
   nb::list handed;
-  for (const Result& result : results) handed.append(hand_over(result, objects[result.number]));
+  for (const Result& result : results) handed.append(hand_over(result, several[result.number]));
   return nb::tuple(handed);
 }
 

@@ -130,7 +130,7 @@ class Call {
   void* stream_ = nullptr;  // PyTorch's, if a CUDA tensor is.
   nb::object importer_;     // Set where fresh results must be handed to a third library.
   std::vector<nb::object> owners_;
-  std::array<nb::handle, kMaxFusedTensors> targets_;
+  std::array<PyObject*, kMaxFusedTensors> targets_;
   std::size_t target_count_ = 0;
   std::optional<torch::Autograd> autograd_;  // Looked up at the first PyTorch tensor.
   bool allows_gradients_ = false;

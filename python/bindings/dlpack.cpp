@@ -37,9 +37,11 @@ TensorView view(Name name, const Tensor& tensor) {
     result.storage = static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
   }
   result.dtype = kDTypes[code - kCodes.begin()];
-  result.sizes = {tensor.shape, tensor.shape + tensor.ndim};
-  result.strides = tensor.strides != nullptr ? Dims(tensor.strides, tensor.strides + tensor.ndim)
-                                             : contiguous_strides(result.sizes);
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    result.sizes.push_back(tensor.shape[axis]);
+    if (tensor.strides != nullptr) result.strides.push_back(tensor.strides[axis]);
+  }
+  if (tensor.strides == nullptr) result.strides = contiguous_strides(result.sizes);
   return result;
 }
 

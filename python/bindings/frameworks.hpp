@@ -93,10 +93,8 @@ bool is_tensor(nb::handle object);
 bool is_plain_tensor(nb::handle object);
 // A SymInt, or the like.
 bool is_symbolic(nb::handle object);
-// Whether a tracer or a dispatch mode expects to see every op.
+// Whether a tracer, a transform or a dispatch mode expects to see every op.
 bool is_observed();
-// Whether a transform of torch.func is running.
-bool is_transforming();
 // A wrapper is refused, unless the call `may_be_recorded`.
 TensorView view(Name name, nb::handle tensor, bool is_output, bool may_be_recorded,
                 nb::object& owner);

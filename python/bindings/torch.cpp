@@ -2,16 +2,12 @@
 #include "core/view.hpp"
 #include "layout.hpp"
 #include "torch_abi.hpp"
+#include "torch_state.hpp"
 
 namespace tilewright::python::torch {
 namespace {
 
 nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
-
-bool is_true(PyObject* result) {
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result).is(Py_True);
-}
 
 struct Module {
   explicit Module(nb::handle module) : torch(nb::borrow(module)) {
@@ -22,34 +18,24 @@ struct Module {
       const auto* table = static_cast<const dlpack::ExchangeTable*>(
           PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
       if (table->major == 1) describe = table->describe;
-      // Releases this recent take a tuple here, which spares a Python frame.
-      increment_versions = nb::getattr(core, "_increment_version", nb::handle());
     }
   }
 
   nb::object torch;
-  nb::object core = torch.attr("_C");
+  State state{torch};
   nb::object tensor_type = torch.attr("Tensor");
   nb::object empty_strided = torch.attr("empty_strided");
   nb::object is_grad_enabled = torch.attr("is_grad_enabled");
-  nb::object increment_version = torch.attr("autograd").attr("graph").attr("increment_version");
   nb::object forward_ad = torch.attr("autograd").attr("forward_ad");
   nb::object to_dlpack = torch.attr("utils").attr("dlpack").attr("to_dlpack");
   nb::object from_dlpack = torch.attr("from_dlpack");
   nb::object cpu = torch.attr("device")("cpu");
   nb::object symbolic_types =
       nb::make_tuple(torch.attr("SymInt"), torch.attr("SymFloat"), torch.attr("SymBool"));
-  nb::object count_dispatch_modes = core.attr("_len_torch_dispatch_stack");
-  nb::object has_function_mode = core.attr("_is_torch_function_mode_enabled");
-  nb::object is_jit_tracing = core.attr("_is_tracing");
-  nb::object is_transforming = core.attr("_are_functorch_transforms_active");
   nb::object torch_dispatch = interned("__torch_dispatch__");
   nb::object no_dispatch = tensor_type.attr(torch_dispatch);
   nb::object current_level = interned("_current_level");
-  nb::object requires_grad = interned("requires_grad");
-  nb::object is_neg = interned("is_neg");
   nb::object storage_offset = interned("storage_offset");
-  nb::object increment_versions;
   std::array<nb::object, kDTypes.size()> dtypes;
   decltype(dlpack::ExchangeTable::describe) describe = nullptr;
 };
@@ -58,7 +44,10 @@ const Module* module = nullptr;  // Never freed: the interpreter may be gone by 
 
 // Whether the tensor stands for another one, which the dispatcher would unwrap.
 bool is_wrapper(nb::handle tensor) {
-  return module->core.attr("_functorch").attr("is_functorch_wrapped_tensor")(tensor).is(Py_True) ||
+  return module->torch.attr("_C")
+             .attr("_functorch")
+             .attr("is_functorch_wrapped_tensor")(tensor)
+             .is(Py_True) ||
          module->torch.attr("_is_functional_tensor")(tensor).is(Py_True);
 }
 
@@ -70,21 +59,25 @@ bool lacks_memory(nb::handle tensor, const TensorView& view) {
          address == nb::cast<int64_t>(tensor.attr(module->storage_offset)()) * size_of(view.dtype);
 }
 
-// Throws nb::python_error for a tensor that is not dense.
-TensorView describe(Name name, nb::handle tensor, nb::object& owner) {
-  if (module->describe == nullptr) {
-    owner = module->to_dlpack(tensor.attr("detach")());
-    return dlpack::view_capsule(name, owner);
-  }
-  dlpack::Tensor described;
-  if (module->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
-  return dlpack::view(name, described);
-}
-
 [[noreturn]] void refuse_tensor(Name name, nb::handle tensor, bool may_be_recorded,
                                 std::string_view reason) {
   if (may_be_recorded && is_wrapper(tensor)) throw MustBeRecorded();
   name.fail<TypeError>(" must be a dense tensor with data: ", reason.substr(0, reason.find('\n')));
+}
+
+TensorView describe_or_refuse(Name name, nb::handle tensor, bool may_be_recorded,
+                              nb::object& owner) {
+  try {
+    if (module->describe == nullptr) {
+      owner = module->to_dlpack(tensor.attr("detach")());
+      return dlpack::view_capsule(name, owner);
+    }
+    dlpack::Tensor described;
+    if (module->describe(tensor.ptr(), &described) != 0) throw nb::python_error();
+    return dlpack::view(name, described);
+  } catch (const nb::python_error& error) {
+    refuse_tensor(name, tensor, may_be_recorded, nb::str(error.value()).c_str());
+  }
 }
 
 }  // namespace
@@ -114,16 +107,7 @@ bool is_symbolic(nb::handle object) {
   return module != nullptr && nb::isinstance(object, module->symbolic_types);
 }
 
-bool is_observed() {
-  if (nb::cast<int>(module->count_dispatch_modes()) > 0) return true;
-  if (is_true(PyObject_CallNoArgs(module->is_jit_tracing.ptr()))) return true;
-  if (!is_true(PyObject_CallNoArgs(module->has_function_mode.ptr()))) return false;
-  // Most function modes, such as a default device, trace nothing.
-  const nb::object key = module->core.attr("DispatchKey").attr("PreDispatch");
-  return module->core.attr("_dispatch_tls_is_dispatch_key_included")(key).is(Py_True);
-}
-
-bool is_transforming() { return is_true(PyObject_CallNoArgs(module->is_transforming.ptr())); }
+bool is_observed() { return module->state.is_observed(); }
 
 Autograd::Autograd()
     : has_dual_level_(nb::cast<int>(module->forward_ad.attr(module->current_level)) >= 0) {}
@@ -133,8 +117,7 @@ bool Autograd::tracks(Name name, nb::handle tensor) const {
       !module->forward_ad.attr("unpack_dual")(tensor).attr("tangent").is_none()) {
     name.fail<NotImplementedError>(" has a forward-mode tangent, which no op carries");
   }
-  return is_true(PyObject_GetAttr(tensor.ptr(), module->requires_grad.ptr())) &&
-         module->is_grad_enabled().is(Py_True);
+  return module->state.requires_grad(tensor) && module->is_grad_enabled().is(Py_True);
 }
 
 TensorView view(Name name, nb::handle tensor, bool is_output, bool may_be_recorded,
@@ -144,26 +127,20 @@ TensorView view(Name name, nb::handle tensor, bool is_output, bool may_be_record
     if (may_be_recorded) throw MustBeRecorded();
     name.fail<TypeError>(" must be a dense tensor with data, got ", nb::inst_name(tensor).c_str());
   }
-  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), module->is_neg.ptr()))) {
+  if (module->state.is_negated(tensor)) {
     if (is_output) name.fail<ValueError>(" must not be a lazily negated view");
     tensor = owner = tensor.attr("resolve_neg")();
   }
-  const nb::object held = nb::borrow(tensor);  // `owner` may be replaced.
-  try {
-    const TensorView result = describe(name, tensor, owner);
-    if (!lacks_memory(tensor, result)) return result;
+  const nb::object held = owner;  // `owner` may be replaced.
+  TensorView result = describe_or_refuse(name, tensor, may_be_recorded, owner);
+  if (lacks_memory(tensor, result)) {
     if (is_output || !tensor.attr("_is_zerotensor")().is(Py_True)) {
       refuse_tensor(name, tensor, may_be_recorded, "it has none");
     }
-    static constexpr std::int64_t kZero = 0;
-    if (result.device == Device{}) {
-      return broadcast_to(tilewright::view(&kZero, result.dtype, {}), result.sizes);
-    }
     const nb::object zeros = owner = tensor.attr("clone")();
-    return describe(name, zeros, owner);
-  } catch (const nb::python_error& error) {
-    refuse_tensor(name, tensor, may_be_recorded, nb::str(error.value()).c_str());
+    result = describe_or_refuse(name, zeros, false, owner);
   }
+  return result;
 }
 
 nb::object create(const TensorView& layout, nb::handle owner) {
@@ -200,9 +177,6 @@ void* current_stream(Device device) {
   return PyLong_AsVoidPtr(torch.attr("_C").attr("_cuda_getCurrentRawStream")(device.index).ptr());
 }
 
-void mark_written(nb::handle tensor) {
-  module->increment_versions.is_valid() ? module->increment_versions(nb::make_tuple(tensor))
-                                        : module->increment_version(tensor);
-}
+void mark_written(nb::handle tensor) { module->state.mark_written(tensor); }
 
 }  // namespace tilewright::python::torch

@@ -10,20 +10,11 @@
 namespace tilewright::python::torch {
 namespace {
 
-template <class Function>
-bool find(void* library, const std::string& name, Function& function) {
-  function = reinterpret_cast<Function>(dlsym(library, name.c_str()));
-  return function != nullptr;
-}
-
 // Runs on PyTorch's pool through its stable C interface. Two spinning pools would ruin each other.
 class TorchExecutor final : public Executor {
  public:
   // False for releases before 2.10.
-  bool bind(void* library) {
-    return find(library, "torch_parallel_for", run_) &&
-           find(library, "torch_get_num_threads", count_);
-  }
+  bool bind() { return find("torch_parallel_for", run_) && find("torch_get_num_threads", count_); }
 
   int concurrency() const override {
     std::uint32_t count = 1;
@@ -50,10 +41,10 @@ class TorchExecutor final : public Executor {
 
 class TorchAllocator {
  public:
-  bool bind(void* library) {
+  bool bind() {
     const auto read_code = [&](const std::string& name, std::int32_t& code) {
       std::int32_t (*getter)() = nullptr;
-      if (find(library, name, getter)) code = getter();
+      if (find(name, getter)) code = getter();
       return getter != nullptr;
     };
     const auto read_dtype = [&](DType dtype) {
@@ -61,9 +52,8 @@ class TorchAllocator {
     };
     return std::ranges::all_of(kDTypes, read_dtype) &&
            read_code("aoti_torch_device_type_cpu", cpu_) &&
-           find(library, "aoti_torch_empty_strided", empty_) &&
-           find(library, "torch_tensor_to_pyobject", wrap_) &&
-           find(library, "aoti_torch_delete_tensor_object", release_);
+           find("aoti_torch_empty_strided", empty_) && find("torch_tensor_to_pyobject", wrap_) &&
+           find("aoti_torch_delete_tensor_object", release_);
   }
 
   nb::object allocate(const TensorView& layout) const {
@@ -99,10 +89,14 @@ std::atomic<bool> is_forked_child = false;
 
 }  // namespace
 
+void* find_symbol(const std::string& name) {
+  static void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  return library == nullptr ? nullptr : dlsym(library, name.c_str());
+}
+
 void bind_stable_interface() {
-  void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  has_pool = library != nullptr && pool.bind(library);
-  has_allocator = library != nullptr && allocator.bind(library);
+  has_pool = pool.bind();
+  has_allocator = allocator.bind();
 }
 
 Executor* executor() { return has_pool && !is_forked_child ? &pool : nullptr; }

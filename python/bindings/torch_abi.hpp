@@ -5,6 +5,15 @@
 
 namespace tilewright::python::torch {
 
+// The address of a function in PyTorch's libraries, or null.
+void* find_symbol(const std::string& name);
+
+template <class Function>
+bool find(const std::string& name, Function& function) {
+  function = reinterpret_cast<Function>(find_symbol(name));
+  return function != nullptr;
+}
+
 // Looks the functions up, once PyTorch is imported.
 void bind_stable_interface();
 

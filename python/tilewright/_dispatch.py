@@ -1,10 +1,9 @@
 """Chooses between calling the extension and recording the call for PyTorch.
 
 The extension notices by itself when PyTorch has to see a call, and passes it to `_record`. Only
-torch.compile, which reads Python code instead of running it, has to be looked for here.
+torch.compile, which reads Python code instead of running it, needs a way of its own.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,11 +41,13 @@ def native(inputs: object) -> Any:
 
     `inputs` is the call's first tensor, or a tuple of operands.
     """
-    torch = sys.modules.get("torch")
-    try:
-        if torch is None or not torch.compiler.is_dynamo_compiling():
-            return _native
-    except AttributeError:  # Another thread is importing it.
-        return _native
+    return _native
+
+
+def _native_for_compiler(inputs: object) -> Any:
     _need_recorder()
     return recorder.functions_for(inputs)
+
+
+# torch.compile reads that function in place of this one, so an eager call asks nothing.
+native._torchdynamo_inline = _native_for_compiler  # type: ignore[attr-defined]

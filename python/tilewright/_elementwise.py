@@ -35,7 +35,8 @@ def _unary(name: str, doc: str) -> _Unary:
 
 def _binary(name: str, doc: str) -> _Binary:
     def op(a: Operand, b: Operand, *, out: Tensor | None = None) -> Any:
-        return native((a, b)).apply(name, (a, b), out)
+        operands = a, b
+        return native(operands).apply(name, operands, out)
 
     _name(op, name, doc)
     return op

@@ -24,6 +24,9 @@ class Plan {
   // Throws the refusal if the arguments are wrong. A call that only lacks a kernel has results.
   std::span<const Result> results() const;
 
+  // Of all the views in its steps together: a rough measure of the work.
+  int64_t elements() const { return elements_; }
+
   // These give a tensor its memory, or other memory for another run.
   void place(int result, void* storage);
   void place_input(int input, void* storage);
@@ -43,6 +46,7 @@ class Plan {
 
   std::string_view op_;
   Device device_;
+  int64_t elements_ = 0;
   std::optional<Refusal> refusal_;
   std::vector<Result> results_;
   std::vector<std::unique_ptr<Step>> steps_;

@@ -32,7 +32,9 @@ void Planner::finish(const Context& context) {
   for (const auto& step : plan_.steps_) {
     for (Use& use : step->uses_) {
       const TensorView& view = *use.view;
-      if (element_count(view.sizes) == 0) continue;
+      const int64_t count = element_count(view.sizes);
+      if (count == 0) continue;
+      plan_.elements_ = std::min(plan_.elements_ + count, INT64_MAX / 2);
       const Range extent = extent_of(view);
       use.bytes = {(view.offset + extent.begin) * size_of(view.dtype),
                    (view.offset + extent.end) * size_of(view.dtype)};

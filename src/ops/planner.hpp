@@ -35,10 +35,12 @@ class Planner : public Arguments {
     return result(name, out, argument.dtype, argument, std::array{&argument});
   }
 
+  std::span<const Result> results() const { return plan_.results_; }
+
   // The caller then lists the views of step.problem.
-  template <class Problem, std::derived_from<Problem> Held>
-  StepOf<Problem, Held>& add(KernelTable<Problem> Backend::* table, Held problem) {
-    auto step = std::make_unique<StepOf<Problem, Held>>(table, std::move(problem));
+  template <class Problem, class Given, class Held = std::remove_cvref_t<Given>>
+  StepOf<Problem, Held>& add(KernelTable<Problem> Backend::* table, Given&& problem) {
+    auto step = std::make_unique<StepOf<Problem, Held>>(table, std::forward<Given>(problem));
     return static_cast<StepOf<Problem, Held>&>(*plan_.steps_.emplace_back(std::move(step)));
   }
 

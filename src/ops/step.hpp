@@ -40,7 +40,7 @@ class Step {
  public:
   static constexpr int kUnnumbered = -1;
 
-  Step() { uses_.reserve(4); }
+  Step() { uses_.reserve(8); }
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
   virtual ~Step() = default;
@@ -89,8 +89,9 @@ class Step {
 template <class Problem, class Held = Problem>
 class StepOf final : public Step {
  public:
-  StepOf(KernelTable<Problem> Backend::* table, Held&& held)
-      : problem(std::move(held)), member_(table) {}
+  template <class Given>
+  StepOf(KernelTable<Problem> Backend::* table, Given&& given)
+      : problem(std::forward<Given>(given)), member_(table) {}
 
   Held problem;
 

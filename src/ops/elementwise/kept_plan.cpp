@@ -12,57 +12,66 @@ struct KeptPlan::Slot {
 
 namespace {
 
-// Calls put(word) with all that a plan depends on.
-template <class Put>
-void spell(const TensorView& view, Put& put) {
-  const std::array<std::uint8_t, 4> small{
-      static_cast<std::uint8_t>(view.dtype), static_cast<std::uint8_t>(view.device.kind),
-      static_cast<std::uint8_t>(view.rank() << 4 | view.strides.size()), view.read_only};
-  put(std::uint64_t{std::bit_cast<std::uint32_t>(small)} << 32 |
-      static_cast<std::uint32_t>(view.device.index));
-  put(view.offset);
-  for (const int64_t size : view.sizes) put(size);
-  for (const int64_t stride : view.strides) put(stride);
-}
-
-template <class Put>
-void spell(const ElementwiseCall& call, Put put) {
-  put(call.expression.graph().identity);
-  put(call.inputs.size() << 32 | call.outputs.size());
-  for (const Operand& input : call.inputs) {
-    if (const auto* number = std::get_if<Scalar>(&input)) {
-      put(2 * static_cast<int>(number->dtype()) + number->exceeds_int64() + 1);
-      put(is_floating(number->dtype()) ? std::bit_cast<int64_t>(number->real())
-                                       : number->integer());
-    } else {
-      put(0);
-      spell(std::get<TensorView>(input), put);
+// All that a plan depends on, as words.
+class Key {
+ public:
+  // For at most kMaxFusedTensors inputs, and as many outputs.
+  explicit Key(const ElementwiseCall& call) {
+    std::uint64_t* next = words_;
+    *next++ = call.expression.graph().identity;
+    *next++ = call.inputs.size() << 32 | call.outputs.size();
+    for (const Operand& input : call.inputs) {
+      const auto* view = std::get_if<TensorView>(&input);
+      next = view != nullptr ? spell(*view, next) : spell(std::get<Scalar>(input), next);
     }
+    for (const Destination& output : call.outputs) {
+      const auto* dtype = std::get_if<DType>(&output);
+      *next++ = output.index() << 8 | (dtype != nullptr ? static_cast<unsigned>(*dtype) : 0);
+      if (const auto* view = std::get_if<TensorView>(&output)) next = spell(*view, next);
+    }
+    size_ = next - words_;
   }
-  for (const Destination& output : call.outputs) {
-    put(output.index());
-    if (const auto* dtype = std::get_if<DType>(&output)) put(static_cast<int>(*dtype));
-    if (const auto* view = std::get_if<TensorView>(&output)) spell(*view, put);
-  }
-}
 
-KeptPlan::Slot& slot_for(const ElementwiseCall& call) {
+  std::span<const std::uint64_t> words() const { return {words_, size_}; }
+
+  // Of `bits` bits.
+  std::size_t hash(int bits) const {
+    constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+    std::uint64_t sum = 0;
+    for (const std::uint64_t word : words()) sum = std::rotl(sum, 7) + word;
+    return (sum ^ sum >> 32) * kGoldenRatio >> (64 - bits);
+  }
+
+ private:
+  static std::uint64_t* spell(const TensorView& view, std::uint64_t* next) {
+    const auto bits = [](auto value) { return std::uint64_t{static_cast<std::uint32_t>(value)}; };
+    *next++ = bits(view.device.index) << 32 | bits(view.device.kind) << 24 |
+              bits(view.dtype) << 16 | bits(view.rank()) << 12 | bits(view.strides.size()) << 8 |
+              bits(view.read_only) << 1;
+    *next++ = view.offset;
+    for (int axis = 0; axis < view.rank(); ++axis) {
+      *next++ = view.sizes[axis];
+      *next++ = view.strides[axis];
+    }
+    return next;
+  }
+
+  // The first word is odd, unlike a view's.
+  static std::uint64_t* spell(Scalar number, std::uint64_t* next) {
+    *next++ = static_cast<unsigned>(number.dtype()) << 2 | (number.exceeds_int64() ? 3U : 1U);
+    *next++ =
+        is_floating(number.dtype()) ? std::bit_cast<int64_t>(number.real()) : number.integer();
+    return next;
+  }
+
+  std::size_t size_;
+  std::uint64_t words_[2 + 2 * kMaxFusedTensors * (3 + 2 * kMaxRank)];
+};
+
+KeptPlan::Slot& slot_for(const Key& key) {
   constexpr int kSlotBits = 6;
   thread_local std::vector<KeptPlan::Slot> slots(1 << kSlotBits);
-  std::uint64_t hash = 0;
-  spell(call, [&](std::uint64_t word) { hash = std::rotl(hash, 7) + word; });
-  constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-  return slots[(hash ^ hash >> 32) * kGoldenRatio >> (64 - kSlotBits)];
-}
-
-bool has_key_of(const KeptPlan::Slot& slot, const ElementwiseCall& call) {
-  std::size_t length = 0;
-  bool is_equal = true;
-  spell(call, [&](std::uint64_t word) {
-    is_equal &= length < slot.key.size() && slot.key[length] == word;
-    ++length;
-  });
-  return is_equal && length == slot.key.size();
+  return slots[key.hash(kSlotBits)];
 }
 
 void place_tensors(Plan& plan, const ElementwiseCall& call) {
@@ -80,22 +89,29 @@ void place_tensors(Plan& plan, const ElementwiseCall& call) {
 }  // namespace
 
 KeptPlan::KeptPlan(const ElementwiseCall& call, const Context& context) {
-  Slot& slot = slot_for(call);
-  if (slot.is_lent || !context.forced_kernel().empty()) {
-    unkept_ = std::make_unique<Plan>(plan_elementwise(call, context));
-    plan_ = unkept_.get();
-    return;
-  }
-  if (has_key_of(slot, call) && !slot.plan.refusal()) {
+  const bool is_keepable = context.forced_kernel().empty() &&
+                           std::max(call.inputs.size(), call.outputs.size()) <= kMaxFusedTensors;
+  if (is_keepable && borrow(call, context)) return;
+  unkept_ = std::make_unique<Plan>(plan_elementwise(call, context));
+  plan_ = unkept_.get();
+}
+
+// False if the call's slot is in use further up the stack.
+bool KeptPlan::borrow(const ElementwiseCall& call, const Context& context) {
+  const Key key(call);
+  Slot& slot = slot_for(key);
+  if (slot.is_lent) return false;
+  if (std::ranges::equal(slot.key, key.words()) && !slot.plan.refusal()) {
     place_tensors(slot.plan, call);
   } else {
     slot.key.clear();
     slot.plan = plan_elementwise(call, context);
-    spell(call, [&](std::uint64_t word) { slot.key.push_back(word); });
+    slot.key.assign(key.words().begin(), key.words().end());
   }
   slot.is_lent = true;
   slot_ = &slot;
   plan_ = &slot.plan;
+  return true;
 }
 
 KeptPlan::~KeptPlan() {

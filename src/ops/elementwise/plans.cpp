@@ -13,19 +13,19 @@ static_assert(kMaxFusedTensors <= kMaxLoopOperands);
 // An elementwise problem with all that it points to.
 struct Pass : ElementwiseProblem {
   std::vector<TensorView> views{};
-  std::vector<const TensorView*> pointers{};
+  std::array<const TensorView*, kMaxFusedTensors> pointers{};
   std::vector<Instruction> instructions{};
-  std::vector<std::int16_t> roots{};  // The results, then any functor's arguments.
+  std::array<std::int16_t, kMaxFusedTensors> roots{};  // The results, then any functor's arguments.
 };
 
 // A pass's loads name the inputs of the call. Here they come to name its own tensors.
 Pass& add_pass(Planner& plan, std::span<const Result* const> outputs,
                std::span<const Operand> inputs, ProgramBuilder& builder,
-               std::vector<std::int16_t> roots) {
+               std::span<const std::int16_t> roots) {
   auto& step = plan.add(&Backend::elementwise, Pass{{outputs[0]->view.sizes, {}, {}, {}}});
   Pass& pass = step.problem;
-  pass.roots = std::move(roots);
-  const std::span<Instruction> program = builder.finish(pass.roots);
+  std::ranges::copy(roots, pass.roots.begin());
+  const std::span<Instruction> program = builder.finish({pass.roots.data(), roots.size()});
   pass.instructions.assign(program.begin(), program.end());
 
   pass.views.reserve(outputs.size() + inputs.size());  // The step points into it.
@@ -41,9 +41,8 @@ Pass& add_pass(Planner& plan, std::span<const Result* const> outputs,
     }
     instruction.arguments[0] = places[input];
   }
-  pass.pointers.reserve(pass.views.size());
-  for (const TensorView& view : pass.views) pass.pointers.push_back(&view);
-  pass.tensors = pass.pointers;
+  for (std::size_t i = 0; i < pass.views.size(); ++i) pass.pointers[i] = &pass.views[i];
+  pass.tensors = {pass.pointers.data(), pass.views.size()};
   pass.program = pass.instructions;
   pass.results = std::span(pass.roots).first(outputs.size());
   return pass;
@@ -61,9 +60,8 @@ class Evaluation {
   }
 
   void add_passes() {
-    std::vector<Result> results;
-    results.reserve(call_.outputs.size());
-    for (std::size_t i = 0; i < call_.outputs.size(); ++i) results.push_back(declare(i));
+    for (std::size_t i = 0; i < call_.outputs.size(); ++i) declare(i);
+    const std::span<const Result> results = plan_.results();
     const auto sizes_of = [](const Result& result) -> const Dims& { return result.view.sizes; };
     for (const Result& result : results) {
       const Dims& sizes = result.view.sizes;
@@ -157,6 +155,7 @@ class Evaluation {
     Shape shape;
     for (; inputs != 0; inputs &= inputs - 1) {
       const auto& tensor = std::get<TensorView>(call_.inputs[std::countr_zero(inputs)]);
+      if (tensor.sizes == shape.sizes()) continue;
       const auto wider = shape.broadcast_with(tensor);
       if (!wider) plan_.fail("operands must broadcast, got ", shape.sizes(), " and ", tensor.sizes);
       shape = *wider;
@@ -164,7 +163,7 @@ class Evaluation {
     return shape;
   }
 
-  Result declare(std::size_t output) {
+  void declare(std::size_t output) {
     const GraphNode& node = graph_.nodes[graph_.outputs[output]];
     const auto [value, inputs] = values_[graph_.outputs[output]];
     const bool is_plain_float =
@@ -174,27 +173,26 @@ class Evaluation {
     const auto* given = std::get_if<TensorView>(&destination);
     const auto* chosen = std::get_if<DType>(&destination);
     const DType dtype = given != nullptr ? given->dtype : chosen != nullptr ? *chosen : natural;
-    const Result result = plan_.result("out", given != nullptr ? Out(*given) : std::nullopt, dtype,
-                                       shape_of(inputs), {tensors_, tensor_count_});
+    plan_.result("out", given != nullptr ? Out(*given) : std::nullopt, dtype, shape_of(inputs),
+                 {tensors_, tensor_count_});
     // scale converts as copy does.
     const bool converts = node.kind == GraphNode::Kind::scale;
     if (is_quantized(dtype) || (!converts && kind_of(dtype) < kind_of(natural))) {
       plan_.fail<TypeError>("out must be able to hold ", natural, ", got ", dtype);
     }
     stored_[output] = builder_.result(converts ? scale(node, dtype) : value, dtype);
-    return result;
   }
 
   void add_pass_of(const Dims& sizes, std::span<const Result> results, ProgramBuilder& builder) {
     const Result* outputs[kMaxFusedTensors];
-    std::vector<std::int16_t> roots;
+    std::int16_t roots[kMaxFusedTensors];
+    std::size_t count = 0;
     for (const Result& result : results) {
       if (result.view.sizes != sizes) continue;
-      outputs[roots.size()] = &result;
-      roots.push_back(stored_[result.number]);
+      outputs[count] = &result;
+      roots[count++] = stored_[result.number];
     }
-    const std::size_t count = roots.size();
-    add_pass(plan_, {outputs, count}, call_.inputs, builder, std::move(roots));
+    add_pass(plan_, {outputs, count}, call_.inputs, builder, {roots, count});
   }
 
   Planner& plan_;
@@ -233,9 +231,9 @@ void detail::map_strips(const StripFunctor& functor, std::span<const TensorView>
     roots[0] = builder.call_functor(functor.dtype).instruction;
     if (element_count(out.sizes) == 0) return;
     const std::vector<Operand> operands(inputs.begin(), inputs.end());
-    Pass& pass = add_pass(plan, std::array{&result}, operands, builder, std::move(roots));
+    Pass& pass = add_pass(plan, std::array{&result}, operands, builder, roots);
     pass.functor = &functor;
-    pass.functor_arguments = std::span(pass.roots).subspan(1);
+    pass.functor_arguments = std::span(pass.roots).subspan(1, inputs.size());
   };
   Planner::make("map", context, describe).run(context);
 }

@@ -41,9 +41,11 @@ class KeptPlan {
   struct Slot;
 
  private:
+  bool borrow(const ElementwiseCall& call, const Context& context);
+
   Slot* slot_ = nullptr;
   std::unique_ptr<Plan> unkept_;
-  Plan* plan_;
+  Plan* plan_ = nullptr;
 };
 
 }  // namespace tilewright
