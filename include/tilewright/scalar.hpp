@@ -18,7 +18,7 @@ class Scalar {
     exceeds_int64_ = value > 0 && integer_ < 0;
   }
   template <std::floating_point T>
-  Scalar(T value) : dtype_(DType::f64), exceeds_int64_(false), real_(static_cast<double>(value)) {}
+  Scalar(T value) : dtype_(DType::f64), exceeds_int64_(false), real_(widen(value)) {}
 
   /// float64, int64 or bool.
   DType dtype() const { return dtype_; }
@@ -29,6 +29,10 @@ class Scalar {
   bool exceeds_int64() const { return exceeds_int64_; }
 
  private:
+  // A float is converted out of line, where the caller's mode cannot flush a subnormal.
+  static double widen(float value);
+  static double widen(std::floating_point auto value) { return static_cast<double>(value); }
+
   Scalar(DType dtype, std::int64_t value) : dtype_(dtype), exceeds_int64_(false), integer_(value) {}
 
   DType dtype_;

@@ -1,8 +1,17 @@
 #include "core/convert.hpp"
 
+#include "core/float_mode.hpp"
 #include "core/text.hpp"
 
 namespace tilewright {
+
+double Scalar::widen(float value) {
+  // Volatile keeps the conversion within the scope of the mode.
+  const DefaultFloatMode mode;
+  const volatile float narrow = value;
+  const volatile double wide = narrow;
+  return wide;
+}
 
 void write_scalar(void* address, DType dtype, Scalar value) {
   visit_dtype(dtype, [&]<class T>() {

@@ -1,3 +1,4 @@
+#include <cfenv>
 #include <vector>
 
 #include "support.hpp"
@@ -43,6 +44,24 @@ TEST_F(Elementwise, NeverWrapsABound) {
   EXPECT_TRUE(throws<tw::ValueError>("fit in int64", [&] { tw::minimum(y, UINT64_MAX, y); }));
   tw::mul(y, UINT64_MAX, y);
   EXPECT_EQ(column, (std::vector{-10, -20}));
+}
+
+TEST_F(Elementwise, IgnoresTheCallersFloatMode) {
+  row = {0, 0, 0};
+  std::fesetround(FE_DOWNWARD);
+  tw::add(x, 0.1, x);
+  EXPECT_EQ(std::fegetround(), FE_DOWNWARD);
+  std::fesetround(FE_TONEAREST);
+  EXPECT_EQ(row[0], 0.1F);
+#ifdef __x86_64__
+  constexpr unsigned kSubnormalsAreZero = 0x8040;
+  row = {1e30F, 0, 0};
+  const volatile float tiny = 1e-40F;
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | kSubnormalsAreZero);
+  tw::mul(x, float{tiny}, x);
+  __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() & ~kSubnormalsAreZero);
+  EXPECT_EQ(row[0], 1e30F * 1e-40F);
+#endif
 }
 
 TEST_F(Elementwise, MapsAFunctor) {
