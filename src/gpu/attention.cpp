@@ -126,11 +126,9 @@ void run(const AttentionProblem& problem, AttentionKernel kernel, Queue& queue) 
   const int64_t splits = std::max<int64_t>(std::min(wanted, problem.keys / kLeastSplitKeys), 1);
   job.splits = static_cast<int32_t>(splits);
   if (splits > 1) allocate_states(job, splits, queue);
-  write_apart(queue, problem.out, problem.out_overlaps_input, [&](const TensorView& out) {
-    job.out = operand_of(out);
-    queue.launch(kernel, job);
-    if (splits > 1) finish(job, splits, queue);
-  });
+  job.out = operand_of(problem.out);
+  queue.launch(kernel, job);
+  if (splits > 1) finish(job, splits, queue);
 }
 
 // With at least a heads and a rows axis before the last.

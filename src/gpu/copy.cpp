@@ -39,9 +39,9 @@ const char* refuse_contiguous(const CopyProblem& problem) {
   const auto is_aligned = [&](int which) {
     return loops.operand(which, kWidestAccess).access == Access::aligned;
   };
-  return loops.walk().rank == 1 && is_aligned(0) && is_aligned(1) && !problem.overlaps
+  return loops.walk().rank == 1 && is_aligned(0) && is_aligned(1)
              ? nullptr
-             : "both tensors must be dense in one order, aligned to 16 bytes and apart";
+             : "both tensors must be dense in one order, and aligned to 16 bytes";
 }
 
 void copy_contiguous(const CopyProblem& problem, Queue& queue) {
@@ -59,8 +59,8 @@ void copy_contiguous(const CopyProblem& problem, Queue& queue) {
 
 const char* refuse_transposed(const CopyProblem& problem) {
   const DType dtype = problem.source.dtype;
-  if (dtype != problem.destination.dtype || has_blocks(problem) || problem.overlaps) {
-    return "the tensors must have one plain dtype, and lie apart";
+  if (dtype != problem.destination.dtype || has_blocks(problem)) {
+    return "the tensors must have one plain dtype";
   }
   const LoopNest nest(problem.destination.sizes, std::array{&problem.destination, &problem.source});
   const int axis = dense_source_axis(nest, dtype);
@@ -87,17 +87,16 @@ const char* refuse_blocks(const CopyProblem& problem) {
 }
 
 void copy_blocks(const CopyProblem& problem, Queue& queue) {
-  write_apart(queue, problem.destination, problem.overlaps, [&](const TensorView& out) {
-    const TensorView to = by_blocks(out);
-    const TensorView from = by_blocks(problem.source);
-    const std::array views{&to, &from};
-    const Loops loops(to.sizes, views);
-    const auto value_stride = [](const TensorView& view) {
-      return view.strides[view.rank() - 1] * size_of(view.dtype);
-    };
-    queue.launch(BlocksJob{loops.walk(), loops.operand(0), loops.operand(1), value_stride(out),
-                           value_stride(problem.source)});
-  });
+  const TensorView& out = problem.destination;
+  const TensorView to = by_blocks(out);
+  const TensorView from = by_blocks(problem.source);
+  const std::array views{&to, &from};
+  const Loops loops(to.sizes, views);
+  const auto value_stride = [](const TensorView& view) {
+    return view.strides[view.rank() - 1] * size_of(view.dtype);
+  };
+  queue.launch(BlocksJob{loops.walk(), loops.operand(0), loops.operand(1), value_stride(out),
+                         value_stride(problem.source)});
 }
 
 const char* refuse_strided(const CopyProblem& problem) {
@@ -119,7 +118,6 @@ void copy_strided(const CopyProblem& problem, Queue& queue) {
   const Instruction load{Instruction::Kind::load, {}, from.dtype, 0, {1}, {}};
   const std::int16_t result = 0;
   ElementwiseProblem program{to.sizes, tensors, {&load, 1}, {&result, 1}};
-  program.overlaps_otherwise = problem.overlaps;
   run_elementwise(program, queue);
 }
 

@@ -61,25 +61,9 @@ int assign_slots(std::vector<Step>& steps) {
   return static_cast<int>(busy_until.size());
 }
 
-// Reads each input that an output overlaps from a copy.
-void run_apart(const ElementwiseProblem& problem, Queue& queue) {
-  std::vector<TensorView> copies(problem.tensors.size());
-  std::vector tensors(problem.tensors.begin(), problem.tensors.end());
-  for (std::size_t i = problem.results.size(); i < tensors.size(); ++i) {
-    const auto overlaps = [&](const TensorView* out) { return may_overlap(*out, *tensors[i]); };
-    if (std::ranges::none_of(problem.tensors.first(problem.results.size()), overlaps)) continue;
-    const TensorView distinct = without_repeats(*tensors[i]);
-    copies[i] = scratch_tensor(queue, distinct.dtype, distinct.sizes);
-    copy_within(queue, distinct, copies[i]);
-    tensors[i] = &copies[i];
-  }
-  run_elementwise({problem.shape, tensors, problem.program, problem.results}, queue);
-}
-
 }  // namespace
 
 void run_elementwise(const ElementwiseProblem& problem, Queue& queue) {
-  if (problem.overlaps_otherwise) return run_apart(problem, queue);
   std::vector<Step> steps = list_steps(problem);
   ElementwiseJob job{};
   job.fault = queue.fault();

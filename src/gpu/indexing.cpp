@@ -106,15 +106,14 @@ void run_loss(const NllLossProblem& problem, const TensorView& scores, const Ten
 
 void run_gather(const GatherProblem& problem, Queue& queue) {
   const IndexedAccess& access = problem.access;
-  write_apart(queue, access.values, problem.overlaps, [&](const TensorView& values) {
-    const TensorView table = first_entry(access.table, access.dim);
-    const std::array views{&values, &table, &access.index};
-    Loops loops(values.sizes, views);
-    const int64_t size = loops.widen_items(0, 1, byte_stride(access.table, access.dim));
-    queue.launch(GatherJob{loops.walk(), loops.operand(0), loops.operand(1), loops.operand(2),
-                           problem.check.bound, byte_stride(access.table, access.dim),
-                           queue.fault(), size});
-  });
+  const TensorView& values = access.values;
+  const TensorView table = first_entry(access.table, access.dim);
+  const std::array views{&values, &table, &access.index};
+  Loops loops(values.sizes, views);
+  const int64_t size = loops.widen_items(0, 1, byte_stride(access.table, access.dim));
+  queue.launch(GatherJob{loops.walk(), loops.operand(0), loops.operand(1), loops.operand(2),
+                         problem.check.bound, byte_stride(access.table, access.dim), queue.fault(),
+                         size});
 }
 
 const char* refuse_scatter(const ScatterProblem& problem) {
@@ -125,19 +124,13 @@ const char* refuse_scatter(const ScatterProblem& problem) {
 }
 
 void run_scatter(const ScatterProblem& problem, Queue& queue) {
-  write_apart(queue, problem.access.table, problem.overlaps, [&](const TensorView& table) {
-    copy_within(queue, problem.initial, table);
-    if (element_count(problem.access.index.sizes) > 0) scatter_updates(problem, table, queue);
-  });
+  const TensorView& table = problem.access.table;
+  copy_within(queue, problem.initial, table);
+  if (element_count(problem.access.index.sizes) > 0) scatter_updates(problem, table, queue);
 }
 
 void run_nll_loss(const NllLossProblem& problem, Queue& queue) {
-  const bool is_backward = problem.is_backward;
-  write_apart(queue, is_backward ? problem.scores : problem.losses, problem.overlaps,
-              [&](const TensorView& out) {
-                run_loss(problem, is_backward ? out : problem.scores,
-                         is_backward ? problem.losses : out, queue);
-              });
+  run_loss(problem, problem.scores, problem.losses, queue);
 }
 
 }  // namespace tilewright::gpu

@@ -38,14 +38,4 @@ TensorView scratch_tensor(Queue& queue, DType dtype, const Dims& sizes);
 void copy_within(Queue& queue, const TensorView& from, const TensorView& to);
 void fill_with_zeros(Queue& queue, const TensorView& view);
 
-// Calls write(view) on `output`, or if that overlaps an input, on a stand-in that is then copied.
-template <class Write>
-void write_apart(Queue& queue, const TensorView& output, bool overlaps, Write write) {
-  if (!overlaps) return write(output);
-  const TensorView distinct = without_repeats(output);
-  const TensorView staged = scratch_tensor(queue, output.dtype, distinct.sizes);
-  write(broadcast_to(staged, output.sizes));
-  copy_within(queue, staged, distinct);
-}
-
 }  // namespace tilewright::gpu

@@ -61,6 +61,9 @@ void run_on(const Problem& problem, Context& context) {
 template <class Q>
 void add_shared_kernels(Backend& backend, const std::string& target,
                         const char* (*refuse_program)(const ElementwiseProblem&) = nullptr) {
+  backend.lend_memory = [](Device device, int64_t bytes, Context& context, const MemoryUser& use) {
+    use(Q(device, context).scratch(bytes));
+  };
   backend.attention.add({"decode." + target, run_on<Q, run_decode>, refuse_attention});
   backend.append_kv.add({"rows." + target, run_on<Q, run_append>, refuse_append});
   backend.merge_attention.add({"rows." + target, run_on<Q, run_merge>, refuse_merge});

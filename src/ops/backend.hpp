@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "ops/kernel_table.hpp"
 
 namespace tilewright {
@@ -18,9 +20,17 @@ struct PackProblem;
 struct UnpackProblem;
 class Runtime;
 
+using MemoryUser = std::function<void(void* memory)>;
+
 // All that one kind of device can run.
 struct Backend {
   Runtime* runtime = nullptr;  // Null for the CPU.
+  // Calls use(memory) with scratch memory that serves all the work given meanwhile. A GPU has its
+  // own.
+  void (*lend_memory)(Device, int64_t bytes, Context&, const MemoryUser& use) =
+      [](Device, int64_t bytes, Context& context, const MemoryUser& use) {
+        use(Scratch(context, bytes).data());
+      };
 
   KernelTable<AttentionProblem> attention{"attention"};
   KernelTable<AttentionBackwardProblem> attention_backward{"attention_backward"};

@@ -9,7 +9,6 @@
 #include "core/workspace.hpp"
 #include "ops/arguments.hpp"
 #include "tilewright/copy.hpp"
-#include "tilewright/memory.hpp"
 
 namespace tilewright {
 namespace {
@@ -131,8 +130,7 @@ void Plan::run_staged(Step& step, std::span<Use> uses, Context& context) const {
     context.state().last_kernel = kernel;
   };
   const int64_t bytes = element_count(distinct.sizes) * size_of(distinct.dtype);
-  if (device_ == Device{}) return through(Scratch(context, bytes).data());
-  through(Tensor(DType::u8, {bytes}, device_).view().storage);
+  backend_for(op_, device_).lend_memory(device_, bytes, context, through);
 }
 
 std::optional<Refusal> Plan::try_run(Context& context) {

@@ -100,9 +100,8 @@ void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Store
 
 const char* refuse_chain(const ElementwiseProblem& problem) {
   Chain chain;
-  if (problem.results.size() != 1 || problem.overlaps_otherwise ||
-      !chain.parse(problem, problem.results[0])) {
-    return "the expression must be one chain of +, - and * on floats, in place or apart";
+  if (problem.results.size() != 1 || !chain.parse(problem, problem.results[0])) {
+    return "the expression must be one chain of +, - and * on floats";
   }
   const DType dtype = problem.tensors[0]->dtype;
   const LoopNest nest(problem.shape, problem.tensors);

@@ -63,7 +63,7 @@ HalfRow half_row_for(const ElementwiseProblem& problem) {
 }  // namespace
 
 const char* refuse_halves(const ElementwiseProblem& problem) {
-  if (half_row_for(problem) == nullptr || problem.overlaps_otherwise) {
+  if (half_row_for(problem) == nullptr) {
     return "the expression must be neg, abs, relu, sqrt or rsqrt within one 16-bit dtype";
   }
   const LoopNest nest(problem.shape, problem.tensors);

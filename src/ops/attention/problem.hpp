@@ -49,8 +49,6 @@ struct AttentionProblem : Batching {
   int64_t right = kUnbounded;
   std::optional<int64_t> first_position;  // If empty, the last query is at the last key.
 
-  bool out_overlaps_input = false;
-
   int64_t group() const { return heads / kv_heads; }
 };
 

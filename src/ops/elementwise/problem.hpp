@@ -44,13 +44,11 @@ struct ElementwiseProblem {
   const detail::StripFunctor* functor = nullptr;
   std::span<const std::int16_t> functor_arguments{};
   bool in_place = false;  // Some output is exactly some input.
-  bool overlaps_otherwise = false;
 };
 
 struct CopyProblem {
   TensorView source;  // It broadcasts to the destination.
   TensorView destination;
-  bool overlaps = false;
 
   bool is_idle() const {
     return source.dtype == destination.dtype && same_elements(source, destination);

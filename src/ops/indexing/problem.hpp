@@ -30,7 +30,6 @@ struct GatherProblem {
   IndexedAccess access;
   IndexCheck check;
   bool out_is_fresh;  // Nobody sees it after an error, so indices may be checked on the way.
-  bool overlaps = false;
 };
 
 // table = initial, then table[index] = reduce(table[index], values).
@@ -39,7 +38,6 @@ struct ScatterProblem {
   IndexCheck check;
   TensorView initial;
   Reduce reduce;
-  bool overlaps = false;
 };
 
 // Forward, `losses` is written from `scores`; backward, the other way round with their gradients.
@@ -49,7 +47,6 @@ struct NllLossProblem {
   IndexCheck target;
   NllLossOptions options;
   bool is_backward;
-  bool overlaps = false;
 };
 
 }  // namespace tilewright
