@@ -9,5 +9,6 @@
 #include "tilewright/indexing.hpp"
 #include "tilewright/matmul.hpp"
 #include "tilewright/memory.hpp"
+#include "tilewright/rows.hpp"
 #include "tilewright/system.hpp"
 #include "tilewright/tensor.hpp"

@@ -55,6 +55,7 @@ from tilewright._memory import empty, synchronize, to
 from tilewright._native import DeviceTensor
 from tilewright._packed import Packed
 from tilewright._quantized import Quantized
+from tilewright._rows import layer_norm, log_softmax, rms_norm, rope, softmax
 from tilewright._serving import append_kv, attention_paged, attention_varlen
 from tilewright._system import (
     devices,
@@ -98,10 +99,12 @@ __all__ = [
     "index_select",
     "kernels",
     "last_kernel",
+    "layer_norm",
     "le",
     "linear",
     "linear_experts",
     "log",
+    "log_softmax",
     "lt",
     "matmul",
     "maximum",
@@ -115,6 +118,8 @@ __all__ = [
     "pack",
     "pow",
     "relu",
+    "rms_norm",
+    "rope",
     "rsqrt",
     "scale",
     "scatter",
@@ -123,6 +128,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "slice_scatter",
+    "softmax",
     "sqrt",
     "sub",
     "synchronize",

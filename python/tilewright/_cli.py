@@ -10,7 +10,7 @@ from tilewright import _native
 
 _BENCH_FAMILIES = (
     *("prefill", "decode", "paged", "packed", "quantised", "backward"),
-    *("broadcast", "fuse", "copy", "index", "matmul", "quantised-matmul", "models"),
+    *("broadcast", "fuse", "copy", "index", "rows", "matmul", "quantised-matmul", "models"),
 )
 _BENCH_DTYPES = (
     *("float32", "float16", "bfloat16"),
@@ -102,7 +102,8 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         help="time a shape of your own, such as heads=28,kv_heads=4,rows=1,keys=5000,d=96 "
-        "for attention, or m=1,n=4096,k=4096 for a product",
+        "for attention, m=1,n=4096,k=4096 for a product, "
+        "or rows=512,length=4096 for norms, softmax and RoPE",
     )
     bench.add_argument("--dtype", action="append", choices=_BENCH_DTYPES, help="only this one")
     bench.add_argument(

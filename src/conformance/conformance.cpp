@@ -11,6 +11,7 @@ void check_backward(Harness& harness);
 void check_elementwise(Harness& harness);
 void check_copy(Harness& harness);
 void check_indexing(Harness& harness);
+void check_rows(Harness& harness);
 void check_matmul(Harness& harness);
 
 namespace {
@@ -28,6 +29,7 @@ constexpr std::array kFamilies{
     Family{"elementwise", check_elementwise, "elementwise."},
     Family{"copy", check_copy, "copy."},
     Family{"indexing", check_indexing, "gather."},
+    Family{"rows", check_rows, "softmax."},
     Family{"matmul", check_matmul, "matmul."},
 };
 

@@ -18,6 +18,8 @@ struct NllLossProblem;
 struct MatmulProblem;
 struct PackProblem;
 struct UnpackProblem;
+struct NormalizeProblem;
+struct RopeProblem;
 class Runtime;
 
 using MemoryUser = std::function<void(void* memory)>;
@@ -44,6 +46,11 @@ struct Backend {
   KernelTable<MatmulProblem> matmul{"matmul"};
   KernelTable<PackProblem> pack{"pack"};
   KernelTable<UnpackProblem> unpack{"unpack"};
+  KernelTable<NormalizeProblem> rms_norm{"rms_norm"};
+  KernelTable<NormalizeProblem> layer_norm{"layer_norm"};
+  KernelTable<NormalizeProblem> softmax{"softmax"};
+  KernelTable<NormalizeProblem> log_softmax{"log_softmax"};
+  KernelTable<RopeProblem> rope{"rope"};
 
   std::vector<std::string> kernel_names() const {
     std::vector<std::string> names;
@@ -59,6 +66,11 @@ struct Backend {
     matmul.list(names);
     pack.list(names);
     unpack.list(names);
+    rms_norm.list(names);
+    layer_norm.list(names);
+    softmax.list(names);
+    log_softmax.list(names);
+    rope.list(names);
     return names;
   }
 };

@@ -45,8 +45,8 @@ class Step {
   Step& operator=(const Step&) = delete;
   virtual ~Step() = default;
 
-  void reads(std::string_view name, TensorView& view) {
-    uses_.push_back({name, &view, Use::Access::read, kUnnumbered});
+  void reads(std::string_view name, TensorView& view, int input = kUnnumbered) {
+    uses_.push_back({name, &view, Use::Access::read, input});
   }
   void reads(std::string_view name, std::optional<TensorView>& view) {
     if (view) reads(name, *view);

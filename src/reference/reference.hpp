@@ -49,6 +49,15 @@ void scatter(const TensorView& x, int dim, const TensorView& index, const Tensor
 void nll_loss(const TensorView& x, const TensorView& target, const TensorView& out,
               const TensorView& grad_x, const NllLossOptions& options);
 
+// layer_norm if it is centred, and otherwise rms_norm.
+void norm(const TensorView& x, bool is_centred, const std::optional<TensorView>& weight,
+          const std::optional<TensorView>& bias, double eps, const TensorView& out);
+
+void softmax(const TensorView& x, int dim, bool is_logarithm, const TensorView& out);
+
+void rope(const TensorView& x, const TensorView& cos, const TensorView& sin, std::int64_t pairs,
+          bool interleaved, const TensorView& out);
+
 // All have at least two dimensions.
 void matmul(const TensorView& a, const TensorView& b, const std::optional<TensorView>& bias,
             const TensorView& out, const Epilogue& epilogue = {});

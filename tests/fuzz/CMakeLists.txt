@@ -1,4 +1,5 @@
-add_executable(tilewright_fuzz EXCLUDE_FROM_ALL trial.cpp ops_fuzz.cpp attention_fuzz.cpp matmul_fuzz.cpp)
+add_executable(tilewright_fuzz EXCLUDE_FROM_ALL trial.cpp ops_fuzz.cpp attention_fuzz.cpp matmul_fuzz.cpp
+  rows_fuzz.cpp)
 tilewright_configure(tilewright_fuzz)
 target_link_libraries(tilewright_fuzz PRIVATE tilewright_conformance)
 if(NOT (TILEWRIGHT_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))

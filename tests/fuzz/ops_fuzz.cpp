@@ -164,7 +164,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
   using namespace tilewright::fuzz;
   constexpr std::array kTrials{try_copy,      try_elementwise, try_indexing,  try_slices,
                                try_nll_loss,  try_matmul,      try_attention, try_batched_attention,
-                               try_append_kv, try_linear,      try_experts};
+                               try_append_kv, try_linear,      try_experts,   try_norm,
+                               try_softmax,   try_rope};
   Trial trial({bytes, size});
   try {
     kTrials[trial.below(kTrials.size())](trial);

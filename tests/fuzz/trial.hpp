@@ -69,5 +69,8 @@ void try_experts(Trial& trial);
 void try_attention(Trial& trial);
 void try_batched_attention(Trial& trial);
 void try_append_kv(Trial& trial);
+void try_norm(Trial& trial);
+void try_softmax(Trial& trial);
+void try_rope(Trial& trial);
 
 }  // namespace tilewright::fuzz

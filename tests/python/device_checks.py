@@ -50,6 +50,9 @@ def check_errors(device):
     if device != "cpu":
         with pytest.raises(ValueError, match=f"must be on {device}, got cpu"):
             tw.add(x, np.ones(3, "f"))
+        for op in (tw.rms_norm, tw.layer_norm, tw.softmax, lambda x: tw.rope(x, x[:1], x[:1])):
+            with pytest.raises(NotImplementedError, match="no such kernel"):
+                op(x)
 
 
 def check_all(device):

@@ -110,6 +110,17 @@ CASES = {
     "attention_backward": [_backward],
     "append_kv": [_append],
     "merge_attention": [lambda x: tw.merge_attention([x, x + 1], [x[..., 0], x[..., 1]])],
+    "rms_norm": [lambda x: (tw.rms_norm(x.half(), x[0, 0, 0]), tw.rms_norm(x.mT, eps=0.5))],
+    "layer_norm": [lambda x: (tw.layer_norm(x, x[0, 0, 0], x[0, 0, 1]), tw.layer_norm(x.mT))],
+    "softmax": [
+        lambda x: (tw.softmax(x), tw.softmax(x[0, 0, 0, 0], 0)),
+        _with_out(lambda x, out: tw.softmax(x, 1, out=out), torch.float32),
+    ],
+    "log_softmax": [lambda x: tw.log_softmax(x.bfloat16(), -2)],
+    "rope": [
+        lambda x: tw.rope(x.half(), x[0, 0, :, :16], x[:, :1, :, 16:]),
+        lambda x: tw.rope(x, x[0, 0, 0, :4], x[0, 0, 1, :4], interleaved=True),
+    ],
     "gather": [lambda x: tw.gather(x, -1, _index(x[..., :5], 32))],
     "index_select": [
         lambda x: tw.index_select(x, -1, _index(x[:, 0, 0, 0], 32)),

@@ -37,7 +37,7 @@ def test_a_sweep_is_seeded_and_lists_the_worst_first(tmp_path):
         assert main(["bench", *arguments, f"--json={tmp_path / 'r.json'}"]) == 0
         return json.loads((tmp_path / "r.json").read_text())["results"]
 
-    assert len({result["family"] for result in sweep("--sweep=1")}) == 12
+    assert len({result["family"] for result in sweep("--sweep=1")}) == 13
     first, second, other = (sweep("index", "--sweep=3", f"--seed={seed}") for seed in (1, 1, 2))
     names = [{result["case"] for result in results} for results in (first, second, other)]
     assert names[0] == names[1] != names[2]
@@ -85,6 +85,12 @@ def test_ggml_agrees_on_every_format(more):
     assert len(peers) == 16
     assert all("ggml" in names for names in peers.values())
     assert "ggml, repacked" in peers["q4_0", True]
+
+
+def test_every_library_has_the_row_kernels():
+    for case in own_shapes.cases("rows=5,length=48"):
+        runtime = "ONNX Runtime" + ("" if case.dtype == "float32" else ", fp32")
+        assert agreeing_peers(case) >= {"PyTorch", runtime, "ggml"}
 
 
 def test_few_rows_read_more_weights_than_the_cache_holds():

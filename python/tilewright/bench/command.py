@@ -27,6 +27,7 @@ from tilewright.bench import (
     packed,
     quantised_matmul,
     report,
+    rows,
     serving,
 )
 from tilewright.bench.case import PEER_MODULES, Case, is_installed
@@ -45,6 +46,7 @@ FAMILIES: dict[str, Callable[[], Iterable[Case]]] = {
     "fuse": elementwise.fuse_cases,
     "copy": copy.cases,
     "index": indexing.cases,
+    "rows": rows.cases,
     "matmul": matmul.cases,
     "quantised-matmul": quantised_matmul.cases,
     "models": models.cases,
@@ -60,6 +62,7 @@ RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
     "fuse": partial(elementwise.random_case, "fuse"),
     "copy": copy.random_case,
     "index": indexing.random_case,
+    "rows": rows.random_case,
     "matmul": matmul.random_case,
     "quantised-matmul": quantised_matmul.random_case,
 }

@@ -1,17 +1,19 @@
 """The cases that `--shape` asks for. A shape that cannot run is refused before any is timed."""
 
+import math
 import os
 from collections.abc import Collection, Iterable
 
 import numpy as np
 
 import tilewright as tw
-from tilewright.bench import attention, matmul, quantised_matmul
+from tilewright.bench import attention, matmul, quantised_matmul, rows
 from tilewright.bench.case import FLOATS, Case
 from tilewright.bench.products import Product
 
 _ATTENTION_NAMES = ("batch", "heads", "kv_heads", "rows", "keys", "d", "causal", "layout")
 _PRODUCT_NAMES = ("m", "n", "k", "batch", "experts", "chosen")
+_ROW_NAMES = ("rows", "length", "inner")
 # The peers' copies and conversions take a few times the operands' float32 size.
 _BYTES_FOR_AN_ELEMENT = 24
 
@@ -30,7 +32,8 @@ def _counts(fields: dict[str, str], names: Collection[str]) -> dict[str, int]:
         if not (name in names and is_count and (int(value) or name == "causal")):
             raise ValueError(
                 f"--shape: expected NAME=COUNT with names from {', '.join(_ATTENTION_NAMES)} for "
-                f"attention, or from {', '.join(_PRODUCT_NAMES)} for a product, got {name}={value}"
+                f"attention, from {', '.join(_PRODUCT_NAMES)} for a product, "
+                f"or from {', '.join(_ROW_NAMES)} for rows, got {name}={value}"
             )
     return {name: int(value) for name, value in fields.items()}
 
@@ -90,11 +93,19 @@ def _product_cases(fields: dict[str, str], families: Collection[str]) -> Iterabl
     return [case for family in named or cases for case in cases[family]]
 
 
+def _row_cases(fields: dict[str, str]) -> Iterable[Case]:
+    given = _counts(fields, _ROW_NAMES)
+    _check_memory(2 * math.prod(given.values()))
+    return list(rows.own_cases(**given))
+
+
 def cases(text: str, families: Collection[str] = ()) -> Iterable[Case]:
     """For a text such as "heads=28,kv_heads=4,rows=1,keys=5000,d=96" or "m=1,n=4096,k=4096".
 
     A product goes to those of the families that time products, or else to all that can take it.
     """
     fields = _fields(text)
+    if "length" in fields:
+        return _row_cases(fields)
     is_product = any(name in _PRODUCT_NAMES and name not in _ATTENTION_NAMES for name in fields)
     return _product_cases(fields, families) if is_product else _attention_cases(fields)

@@ -29,6 +29,11 @@ from tilewright.torch._marshal import (
 gather = direct("gather(Tensor x, int dim, Tensor index) -> Tensor")
 index_select = direct("index_select(Tensor x, int dim, Tensor index) -> Tensor")
 select_scatter = direct("select_scatter(Tensor x, Tensor src, int dim, SymInt index) -> Tensor")
+rms_norm = direct("rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor")
+layer_norm = direct("layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps) -> Tensor")
+softmax = direct("softmax(Tensor x, int dim) -> Tensor")
+log_softmax = direct("log_softmax(Tensor x, int dim) -> Tensor")
+rope = direct("rope(Tensor x, Tensor cos, Tensor sin, bool interleaved) -> Tensor")
 slice_scatter = direct(
     "slice_scatter(Tensor x, Tensor src, int dim, SymInt? start, SymInt? end, SymInt step) "
     "-> Tensor"
