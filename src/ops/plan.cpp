@@ -99,9 +99,10 @@ std::optional<Refusal> Plan::check_addresses() {
     step.is_in_place_ = false;
     if (step.is_idle()) continue;
     // From the last, so that of two results that overlap, the second gets the blame.
-    for (auto use = step.uses_.rbegin(); use != step.uses_.rend(); ++use) {
-      if (!use->is_written()) continue;
-      if (auto refusal = check_overlap(i, *use)) return refusal;
+    for (std::size_t left = step.uses_.size(); left > 0; --left) {
+      Use& use = step.uses_[left - 1];
+      if (!use.is_written()) continue;
+      if (auto refusal = check_overlap(i, use)) return refusal;
     }
   }
   return std::nullopt;
