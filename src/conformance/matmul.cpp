@@ -62,8 +62,9 @@ void check_matmul(Harness& harness) {
                 side());
   }
   // Past the kernels' blocks along each axis.
-  constexpr int64_t kLarge[][3] = {{270, 9, 20},  {10, 1100, 7}, {30, 27, 530}, {2, 2100, 5},
-                                   {1, 37, 2000}, {261, 540, 3}, {3, 2, 9000},  {700, 3, 3}};
+  constexpr int64_t kLarge[][3] = {{270, 9, 20}, {10, 1100, 7}, {30, 27, 530},
+                                   {2, 2100, 5}, {1, 37, 2000}, {261, 540, 3},
+                                   {3, 2, 9000}, {700, 3, 3},   {19, 1090, 32}};
   for (int round = 0; round < harness.cases(6); ++round) {
     for (const auto& [m, n, k] : kLarge) check_shape(harness, kDTypes[round % 3], {}, m, n, k);
   }

@@ -24,7 +24,8 @@ struct NamedFeature {
 };
 
 // Each comes after those that it builds on.
-constexpr std::array<NamedFeature, 14> kNamedFeatures{{
+constexpr std::array<NamedFeature, 15> kNamedFeatures{{
+    {kAmd, "amd"},
     {kAvx2, "avx2"},
     {kAvxVnni, "avx_vnni", kAvx2},
     {kAvx512, "avx512", kAvx2},
@@ -64,7 +65,7 @@ Features detect() {
   // The compiler's own test also asks whether the system saves the wide registers.
   if (__builtin_cpu_supports("avx2")) found |= if_set(basic.ecx, {12, 29}, kAvx2);
   if (__builtin_cpu_supports("avx512f")) found |= if_set(extended.ebx, {8, 17, 30, 31}, kAvx512);
-  return found;
+  return __builtin_cpu_is("amd") ? found | kAmd : found;
 }
 #elif defined(__aarch64__) && defined(__linux__)
 Features detect() {

@@ -19,6 +19,7 @@ enum Feature : Features {
   // No kernel uses these. They tell the integrations where to leave work to their hosts.
   kAvxVnni = 1 << 6, kAvx512Fp16 = 1 << 7, kAmxBf16 = 1 << 8, kAmxFp16 = 1 << 9, kAmxInt8 = 1 << 10,
   kNeonFp16 = 1 << 11, kNeonBf16 = 1 << 12, kI8mm = 1 << 13,
+  kAmd = 1 << 14,  // The maker, by which some libraries choose their kernels.
   kNeverPresent = 1U << 31,
 };
 // clang-format on

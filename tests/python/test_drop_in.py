@@ -46,7 +46,8 @@ def test_an_unknown_name_changes_nothing():
     assert ran() == {"mm": 1, "gather": 1}
 
 
-def test_the_report_says_why():
+def test_the_report_says_why(monkeypatch):
+    monkeypatch.setattr(tw.torch._hardware, "FAST_MATMUL_DTYPES", {torch.float32})
     x = torch.randn(2, 2, dtype=torch.float64)
     with tw.torch.enabled():
         x.mm(x)
@@ -117,13 +118,32 @@ def test_a_compiled_model_runs_on_our_kernels():
 @pytest.mark.parametrize(
     ("flags", "matrix", "native"),
     [
-        ("avx2", [], []),
-        ("avx512 avx512_bf16", [], []),
-        ("avx512_bf16 avx512_fp16 amx_bf16", [torch.bfloat16], [torch.bfloat16, torch.float16]),
+        ("amd avx2", [], []),
+        ("amd avx2 avx512 avx512_bf16", [], []),
+        ("avx2", [], [torch.float32]),
+        ("avx2 avx512 avx512_bf16", [], [torch.float32, torch.bfloat16]),
+        ("avx512_fp16 amx_bf16", [torch.bfloat16], [torch.float32, torch.bfloat16, torch.float16]),
     ],
 )
 def test_cpus_with_half_precision_units_are_recognised(flags, matrix, native):
     assert dtypes_with_units(flags.split()) == (set(matrix), set(native))
+
+
+def test_weights_that_are_mapped_at_an_odd_address_are_served():
+    layer, x = torch.nn.Linear(8, 16), torch.randn(3, 8)
+    expected = layer(x)
+    for parameter in layer.parameters():
+        mapped = torch.frombuffer(bytearray(parameter.nbytes + 1), dtype=torch.float32, offset=1)
+        parameter.data = mapped.view_as(parameter).copy_(parameter.data)
+    with tw.torch.enabled():
+        torch.testing.assert_close(layer(x), expected)
+    assert ran() == {"addmm": 1}
+
+
+def test_mixed_dtypes_stay_pytorchs_error():
+    x = torch.ones(2, 2)
+    with tw.torch.enabled(), pytest.raises(RuntimeError, match="same dtype"):
+        torch.addmm(x, x, x.half())
 
 
 def test_calls_that_such_units_do_faster_go_to_pytorch(monkeypatch):

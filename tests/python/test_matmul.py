@@ -48,6 +48,7 @@ def test_the_layout_of_the_result_changes_no_bit():
         ((300, 4, 4), (300, 4, 4), "tiny"),
         ((5000, 3), (3, 3), "tiny"),
         ((2, 3), (3, 5000), "tiny"),
+        ((70, 4), (4, 1100), "small"),
         ((3, 300_000), (300_000, 3), "long_sums"),
     ],
 )

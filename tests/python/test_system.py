@@ -83,7 +83,7 @@ def test_the_environment_hides_features(run_python):
         except ValueError as error:
             print(error)
     """
-    bases = "avx2, neon,amx_bf16,amx_fp16,amx_int8"  # The other features build on these.
+    bases = "amd,avx2, neon,amx_bf16,amx_fp16,amx_int8"  # The other features build on these.
     assert run_python(code, TILEWRIGHT_CPU_MASK=bases) == "{'portable'} []"
     assert "got 'mmx'" in run_python(code, TILEWRIGHT_CPU_MASK="avx2,mmx")
 

@@ -75,6 +75,9 @@ def _operands(product: Product, dtype: str, is_packed: bool) -> Operands:
     outer, inner = (k, n) if product.is_by_columns else (n, k)
     rows = random(generator, (min(DISTINCT_ROWS, product.batch * outer), inner), dtype)
     stored = repeat_rows(rows, copies, *batch, outer)
+    if is_packed:
+        # ONNX Runtime would keep one of equal copies, and read it from the cache.
+        stored[:-1, 0, 0] = np.arange(2, copies + 1)
     weights = stored.swapaxes(-1, -2) if product.is_by_columns else stored
     return Operands(x, weights, empty((*batch, m, n), dtype), is_packed)
 
@@ -92,7 +95,7 @@ def _ours(operands: Operands) -> Contender:
 
 def _prepare(product: Product, dtype: str, is_packed: bool) -> Workload:
     operands = _operands(product, dtype, is_packed)
-    x, weight = operands.x, operands.weights[0]
+    x, weight = operands.x, operands.weights[-1]
     is_memory_bound = min(product.m, product.n, product.k) <= MOST_MEMORY_BOUND_ROWS
     writes_most = operands.out.nbytes > max(x.nbytes, weight.nbytes) / 2
     moving = "copy" if writes_most else "read"

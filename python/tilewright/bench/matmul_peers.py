@@ -34,7 +34,7 @@ class Operands:
         if self.is_wide:
             return self.weights
         wide = empty(self.weights.shape, "float32")
-        wide[...] = self.weights[0].astype(np.float32)
+        wide[...] = self.weights
         return wide
 
 

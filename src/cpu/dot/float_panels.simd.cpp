@@ -21,35 +21,65 @@ int64_t interleave_words(const Plane& weights, int64_t rows, int64_t words, std:
   return round_down(words, 4);
 }
 
-// For dense rows. Returns the values done, which leaves less than a vector.
-template <class Half>
-int64_t widen_and_interleave(const Plane& weights, Extent extent, float* panel) {
+// For dense rows, from value `first` on.
+template <class T>
+void widen_and_interleave(const Plane& weights, Extent extent, int64_t first, float* panel) {
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     const LaneRows lanes(weights, extent.rows, vector);
-    for (int64_t at = 0; at + kLanes <= extent.columns; at += kLanes) {
+    const auto move_square = [&](int64_t at, int64_t count) TW_INLINE_LAMBDA {
       F32 square[kLanes];
       TW_UNROLL
-      for (int i = 0; i < kLanes; ++i)
-        square[i] = load(reinterpret_cast<const Half*>(lanes[i]) + at);
+      for (int i = 0; i < kLanes; ++i) {
+        const T* values = reinterpret_cast<const T*>(lanes[i]) + at;
+        square[i] = count == kLanes ? load(values) : load_first(values, count);
+      }
       transpose(square);
       TW_UNROLL
-      for (int i = 0; i < kLanes; ++i)
-        store(panel + (at + i) * kPanelColumns + vector * kLanes, square[i]);
-    }
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < count) store(panel + (at + i) * kPanelColumns + vector * kLanes, square[i]);
+      }
+    };
+    int64_t at = first;
+    for (; at + kLanes <= extent.columns; at += kLanes) move_square(at, kLanes);
+    // The last square overlaps the one before it, if there is one.
+    if (at == extent.columns) continue;
+    extent.columns >= kLanes ? move_square(extent.columns - kLanes, kLanes)
+                             : move_square(at, extent.columns - at);
   }
-  return round_down(extent.columns, kLanes);
 }
 
-// For a whole panel of weights that are stored as [k, n].
+// For weights that are stored as [k, n].
 template <class T>
-int64_t widen_steps(const Plane weights, int64_t steps, float* panel) {
+void widen_steps(const Plane weights, Extent extent, float* panel) {
+  for (int vector = 0; vector < kPanelVectors; ++vector) {
+    const int64_t count = std::clamp<int64_t>(extent.rows - vector * kLanes, 0, kLanes);
+    const auto move_steps = [&](auto load_lanes) TW_INLINE_LAMBDA {
+      for (int64_t step = 0; step < extent.columns; ++step) {
+        const std::byte* from =
+            displaced(weights.data, step * weights.column_stride + vector * kLanes * sizeof(T));
+        store(panel + step * kPanelColumns + vector * kLanes,
+              load_lanes(reinterpret_cast<const T*>(from)));
+      }
+    };
+    if (count == kLanes) {
+      move_steps([](const T* from) TW_INLINE_LAMBDA { return load(from); });
+    } else if (count > 0) {
+      move_steps([count](const T* from) TW_INLINE_LAMBDA { return load_first(from, count); });
+    } else {
+      move_steps([](const T*) TW_INLINE_LAMBDA { return F32{}; });
+    }
+  }
+}
+
+// A whole panel of them, with each cache line read once.
+template <class T>
+void widen_whole_steps(const Plane weights, int64_t steps, float* panel) {
   for (int64_t step = 0; step < steps; ++step) {
     const auto* from = reinterpret_cast<const T*>(weights.data + step * weights.column_stride);
     TW_UNROLL
     for (int at = 0; at < kPanelColumns; at += kLanes)
       store(panel + step * kPanelColumns + at, load(from + at));
   }
-  return steps;
 }
 
 // The same for pairs of bfloat16. Returns the words done.
@@ -76,23 +106,19 @@ bool fills_steps(const Matrix& weights, Extent extent) {
 void interleave_as_float32(const Matrix& weights, Extent extent, std::byte* panel,
                            TwoStreams& /*streams*/) {
   const FloatRows steps{reinterpret_cast<float*>(panel), kPanelColumns};
-  const int64_t done =
-      weights.dtype == DType::f64
-          ? 0
-          : visit_narrow_float(weights.dtype, [&]<class T>() -> int64_t {
-              if (fills_steps(weights, extent))
-                return widen_steps<T>(weights, extent.columns, steps.data);
-              if (!weights.has_dense_rows()) return 0;
-              if constexpr (kIsHalf<T>) {
-                return widen_and_interleave<T>(weights, extent, steps.data);
-              } else {
-                return interleave_words(weights, extent.rows, extent.columns, panel);
-              }
-            });
-  if (done == extent.columns) return;
-  clear_rows(steps.data, steps.stride, {done, extent.columns});
-  load_rows(weights.from(0, done).transposed(), {extent.columns - done, extent.rows},
-            steps.from(done));
+  if (weights.dtype == DType::f64 ||
+      !(weights.has_dense_rows() || weights.transposed().has_dense_rows())) {
+    clear_rows(steps.data, steps.stride, {0, extent.columns});
+    return load_rows(weights.transposed(), {extent.columns, extent.rows}, steps);
+  }
+  visit_narrow_float(weights.dtype, [&]<class T>() {
+    if (fills_steps(weights, extent))
+      return widen_whole_steps<T>(weights, extent.columns, steps.data);
+    if (weights.transposed().has_dense_rows()) return widen_steps<T>(weights, extent, steps.data);
+    const int64_t done =
+        kIsHalf<T> ? 0 : interleave_words(weights, extent.rows, extent.columns, panel);
+    if (done < extent.columns) widen_and_interleave<T>(weights, extent, done, steps.data);
+  });
 }
 
 void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel,

@@ -43,7 +43,7 @@ template <class Product, class Weights, int Height, bool IsFew>
     x[row] = work.x[first + row] + work.x_offset;
     TW_UNROLL
     for (int vector = 0; vector < kPanelVectors; ++vector) sums[row][vector] = F32{};
-    prefetch(work.sums[first + row] + work.column + kPanelColumns - 1);
+    prefetch_sums(work, first + row);
   }
   const std::byte* panel = work.panel;
   const auto add_step = [&](int64_t step) TW_INLINE_LAMBDA {
@@ -62,7 +62,6 @@ template <class Product, class Weights, int Height, bool IsFew>
         for (int vector = 0; vector < kPanelVectors; ++vector) {
           F32& sum = sums[row][vector];
           sum = Product::multiply_add(bit_cast<F32>(word + U32{}), weights[vector], sum);
-          keep_in_register(sum);
         }
       }
     }
@@ -70,22 +69,22 @@ template <class Product, class Weights, int Height, bool IsFew>
   const int64_t steps = work.steps;
   TwoStreams streams = *work.streams;
   int64_t step = 0;
-  while (step + kStepsPerFetch <= steps) {
-    if (!IsFew) work.ahead->fetch();
-    do {
-      if (IsFew) streams.fetch<4 * Weights::kStepBytes * kPanelColumns>();
-      TW_UNROLL
-      for (int i = 0; i < 4; ++i) add_step(step + i);
-      step += 4;
-    } while (step % kStepsPerFetch != 0);
+  for (; step + kStepsPerFetch <= steps; step += kStepsPerFetch) {
+    IsFew ? streams.fetch<kStepsPerFetch * Weights::kStepBytes * kPanelColumns>()
+          : work.ahead->fetch();
+    // Unrolled in the source, the loop would have GCC move sums between registers, and spill some.
+    TW_PRAGMA(GCC unroll 4)
+    for (int64_t i = 0; i < kStepsPerFetch; ++i) add_step(step + i);
   }
   for (; step < steps; ++step) add_step(step);
   if (IsFew) *work.streams = streams;
 
   const bool adds = work.adds;
+  const int64_t column = work.column;
+  float* const* rows = work.sums + first;
   TW_UNROLL
   for (int row = 0; row < Height; ++row) {
-    float* total = work.sums[first + row] + work.column;
+    float* total = rows[row] + column;
     TW_UNROLL
     for (int vector = 0; vector < kPanelVectors; ++vector, total += kLanes) {
       store(total, adds ? load(total) + sums[row][vector] : sums[row][vector]);

@@ -151,9 +151,9 @@ void multiply_int8(const PanelWork& work) {
     work.ahead->spread_over(ceil_div(work.rows, Most) * blocks * Block::kValues / kRoundedValues);
   for (int64_t first = 0; first < work.rows; first += Most) {
     const int64_t left = work.rows - first;
-    if (work.adds && left > Most) {
+    if (left > Most) {
       for (int row = Most; row < std::min<int64_t>(left, 2 * Most); ++row) {
-        prefetch(work.sums[first + row] + work.column + kPanelColumns - 1);
+        prefetch_sums(work, first + row);
       }
     }
     const auto tile = left == 1   ? multiply_int8_tile<Unit, Block, 1>

@@ -29,6 +29,13 @@ struct PanelWork {
   TwoStreams* streams;  // For multiply_few.
 };
 
+TW_INLINE void prefetch_sums(const PanelWork& work, int64_t row) {
+  const float* sums = work.sums[row] + work.column;
+  TW_UNROLL
+  for (int at = 0; at < kPanelColumns; at += 16) __builtin_prefetch(sums + at);
+  __builtin_prefetch(sums + kPanelColumns - 1);
+}
+
 // The kernels of one unit for one dtype of weights. A step is a block, or a word or half of floats.
 struct DotKernels {
   int64_t step_values;

@@ -13,8 +13,8 @@ struct TwoStreams {
   TW_INLINE void fetch() {
     TW_UNROLL
     for (int line = 0; line < Bytes / 2; line += kCacheLine) {
-      prefetch(first, line);
-      prefetch(first, line + gap);
+      __builtin_prefetch(displaced(first, line));
+      __builtin_prefetch(displaced(first, line + gap));
     }
     first = displaced(first, Bytes / 4 * pace);
   }

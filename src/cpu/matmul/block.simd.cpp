@@ -72,17 +72,9 @@ class Block {
     int64_t column, depth;
   };
 
-  bool can_sum_in_result() const {
-    const Matrix& out = product_.out;
-    const auto is_result = [&](const auto& added) { return added && added->data == out.data; };
-    return out.dtype == DType::f32 && out.has_dense_rows() &&
-           columns_.size() % kPanelColumns == 0 && !is_result(product_.bias) &&
-           !is_result(product_.residual);
-  }
-
   void list_rows() {
     const int64_t count = rows_.size();
-    sums_in_result_ = can_sum_in_result();
+    sums_in_result_ = product_.can_sum_in_result() && columns_.size() % kPanelColumns == 0;
     for (int64_t row = 0; row < count; ++row) {
       x_[row] = kernels_.load_x ? reinterpret_cast<std::byte*>(buffers_.x[row])
                                 : product_.x_row(rows_.begin + row);
@@ -150,25 +142,33 @@ class Block {
             .streams = &streams};
   }
 
-  // Takes a panel from each half of the columns in turns, and meanwhile fetches the next two.
+  // Takes a panel from each half of the columns in turns, and meanwhile fetches both halves.
   void run_few_rows(Range span) const {
     const Matrix weights = product_.weights.from(columns_.begin);
     const int64_t half = round_up(ceil_div(columns_.size(), 2), kPanelColumns);
-    const int64_t panel_bytes = kPanelColumns * weights.row_stride;
     const int64_t row_bytes = product_.k / values_in(weights.dtype) * size_of(weights.dtype);
     const bool is_one_run = weights.row_stride == row_bytes && span.size() == product_.k;
     const int64_t gap = columns_.size() > half ? half * weights.row_stride : 0;
+    // A packed panel is read in memory's order. A plain one is read across, so all of it must be
+    // there.
     const bool is_packed = columns_.begin < product_.packed_columns;
-    if (is_one_run) {
-      for (TwoStreams first{weights.data, gap, 2}; first.first < weights.data + panel_bytes;)
-        first.fetch<256>();
+    // Half a panel's bytes, as each half is worked on at twice the pace of its stream, and a
+    // little.
+    const int64_t lead =
+        is_packed
+            ? kernels_.depth / kernels_.step_values * kernels_.step_bytes * kPanelColumns / 2 + 2048
+            : kPanelColumns * row_bytes;
+    for (TwoStreams start{weights.data, gap, 2};
+         is_one_run && start.first < displaced(weights.data, lead);) {
+      start.fetch<256>();
     }
     for (int64_t at = 0; at < half; at += kPanelColumns) {
       TwoStreams streams{weights.from(at).data};
-      if (is_one_run && at + kPanelColumns < half)
-        streams = {weights.from(at + kPanelColumns).data, gap, is_packed ? 2 : 1};
-      for (int64_t column = columns_.begin + at; column < columns_.end; column += half) {
-        for (int64_t depth = span.begin; depth < span.end; depth += kernels_.depth) {
+      if (is_one_run && (is_packed || at + kPanelColumns < half)) {
+        streams = {displaced(streams.first, lead), gap, is_packed ? 2 : 1};
+      }
+      for (int64_t depth = span.begin; depth < span.end; depth += kernels_.depth) {
+        for (int64_t column = columns_.begin + at; column < columns_.end; column += half) {
           kernels_.multiply_few(work_at({column, depth}, span, streams));
         }
       }

@@ -50,44 +50,55 @@ class Pass {
   }
 
  private:
-  // Calls visit(work, first) on the strips of a matrix whose rows are dense. Each prefetches
-  // `bytes_ahead` further on.
-  template <class Visitor>
-  void for_each_strip(const Matrix& matrix, Range rows, Range columns, int64_t height,
-                      int64_t bytes_ahead, Visitor visit) const {
-    int64_t offsets[kStripRows];
-    for (int64_t first = rows.begin; first < rows.end; first += height) {
-      const int64_t count = std::min(height, rows.end - first);
-      if (first == rows.begin || count < height) {
-        for (int64_t i = 0; i < kStripRows; ++i) {
-          offsets[i] = std::min(i, count - 1) * matrix.row_stride;
-        }
-      }
-      const std::byte* base = matrix.from(first, columns.begin).data;
-      const Strip ahead{displaced(base, bytes_ahead), offsets};
-      visit(StripWork{{base, offsets}, ahead, count, columns.size(), rows_.size()}, first);
-    }
-  }
-
+  // A core reads several long runs faster than one, so each strip takes its rows from four parts
+  // of the weights in turns. Any that are left over follow in their own order.
   void take_dot_products(Range columns) const {
-    const Matrix& weights = product_.weights;
-    const int64_t rows_ahead = k_ * size_of(weights.dtype) < 512 ? kStripRows : 4;
-    for_each_strip(weights, columns, {0, k_}, kStripRows, rows_ahead * weights.row_stride,
-                   [&](const StripWork& work, int64_t at) {
-                     dot_strip(weights.dtype, work, x_, 1, sums_.from(0, at - columns.begin));
-                   });
+    constexpr int64_t kRuns = 4;
+    constexpr int64_t kFromEach = kStripRows / kRuns;
+    const Matrix weights = product_.weights.from(columns.begin);
+    const int64_t row_bytes = k_ * size_of(weights.dtype);
+    const int64_t bytes_ahead =
+        weights.row_stride == row_bytes ? 2048 : ceil_div(2048, row_bytes) * weights.row_stride;
+    int64_t offsets[kStripRows];
+    const auto multiply = [&](int64_t first, int64_t count, FloatRows scores) {
+      const std::byte* base = weights.from(first).data;
+      dot_strip(weights.dtype,
+                {{base, offsets}, {displaced(base, bytes_ahead), offsets}, count, k_, rows_.size()},
+                x_, 1, scores);
+    };
+    const int64_t run = columns.size() / kStripRows * kFromEach;
+    const auto place = [run](int64_t i) { return i % kRuns * run + i / kRuns; };
+    for (int64_t i = 0; i < kStripRows; ++i) offsets[i] = place(i) * weights.row_stride;
+    for (int64_t first = 0; first < run; first += kFromEach) {
+      float scores[kPassRows][kStripRows];
+      multiply(first, kStripRows, {scores[0], kStripRows});
+      for (int64_t row = 0; row < rows_.size(); ++row) {
+        TW_UNROLL
+        for (int i = 0; i < kStripRows; ++i) sums_[row][first + place(i)] = scores[row][i];
+      }
+    }
+    const int64_t left = columns.size() - kRuns * run;
+    if (left == 0) return;
+    for (int64_t i = 0; i < kStripRows; ++i)
+      offsets[i] = std::min(i, left - 1) * weights.row_stride;
+    multiply(kRuns * run, left, sums_.from(0, kRuns * run));
   }
 
   void add_scaled_rows(Range columns) const {
-    // Rows are often a multiple of 4 KiB apart, and then share one set of the L1 cache.
-    constexpr int64_t kRowsAtOnce = 4;
-    const Matrix steps = product_.weights.transposed();
-    const bool has_long_rows = columns.size() * size_of(steps.dtype) >= 4096;
-    for_each_strip(steps, {0, k_}, columns, kRowsAtOnce,
-                   has_long_rows ? 1024 : kStripRows * steps.row_stride,
-                   [&](const StripWork& work, int64_t at) {
-                     weigh_strip(steps.dtype, work, x_.from(0, at), sums_);
-                   });
+    // Long rows are often a multiple of 4 KiB apart, and then share one set of the L1 cache.
+    const Matrix steps = product_.weights.from(columns.begin).transposed();
+    const int64_t at_once = std::abs(steps.row_stride) >= 1024 ? 4 : 2 * kStripRows;
+    int64_t offsets[2 * kStripRows];
+    for (int64_t i = 0; i < at_once; ++i) offsets[i] = i * steps.row_stride;
+    for (int64_t first = 0; first < k_; first += at_once) {
+      const std::byte* base = steps.from(first).data;
+      const StripWork work{{base, offsets},
+                           {displaced(base, at_once * steps.row_stride), offsets},
+                           std::min(at_once, k_ - first),
+                           columns.size(),
+                           rows_.size()};
+      weigh_strip(steps.dtype, work, x_.from(0, first), sums_);
+    }
   }
 
   const Product& product_;
@@ -126,7 +137,7 @@ void multiply_few_rows(const MatmulProblem& problem, Context& context) {
 
   const int64_t bytes = thin_scratch_bytes(std::min(problem.m, kPassRows), problem.k);
   const Scratch scratch(context, workers * bytes);
-  run_tasks(context, workers, passes * column_blocks, [&](int64_t task, int worker) {
+  run_tasks_by_region(context, workers, passes * column_blocks, [&](int64_t task, int worker) {
     const int64_t pass = task / column_blocks;
     const Product product(problem, pass / row_blocks);
     Pass(product, piece({0, problem.m}, kPassRows, pass % row_blocks),

@@ -13,6 +13,7 @@ Matrix matrix_at(const TensorView& view, const Dims& at);
 // One entry of a problem's batch, or one expert with its tokens.
 struct Product {
   Product(const MatmulProblem& problem, const Dims& at, const Dims& weights_at);
+  Product(const MatmulProblem& problem, const Dims& at);
   Product(const MatmulProblem& problem, int64_t entry);
 
   std::byte* x_row(int64_t row) const {
@@ -22,6 +23,9 @@ struct Product {
     return out.data + (out_offsets ? out_offsets[row] : row * out.row_stride);
   }
   bool has_epilogue() const { return bias || residual || activation != Activation::none; }
+
+  // Whether the result's rows are dense floats that hold nothing which is still to be read.
+  bool can_sum_in_result() const;
 
   // Gives a part of x to a loader of rows.
   void load_x(Range rows, Range depth, FloatRows tile,
@@ -50,7 +54,7 @@ void activate(Activation activation, float* values, int64_t count);
 
 // Blocks of the result on a dot unit.
 inline constexpr int64_t kMostBlockRows = 256;
-inline constexpr int64_t kMostBlockColumns = 512;
+inline constexpr int64_t kMostBlockColumns = kMostFinishedColumns;
 int64_t block_scratch_bytes(const DotKernels& kernels, Extent block, int64_t k);
 void multiply_block(const DotKernels& kernels, const Product& product, Range rows, Range columns,
                     std::byte* scratch);
@@ -76,6 +80,11 @@ void multiply_few_rows(const MatmulProblem& problem, Context& context);
 // Very many small products, or very many rows against small weights.
 bool is_tiny(int64_t m, int64_t n, int64_t k);
 void multiply_tiny(const MatmulProblem& problem, Context& context);
+
+// For at least one factor that is small as the weights.
+inline constexpr int64_t kMostSmallDepth = 512;
+bool are_small_weights(int64_t n, int64_t k);
+void multiply_small(const MatmulProblem& problem, Context& context);
 
 // A small result of very long sums.
 inline constexpr int64_t kMostLongSumsSide = 16;

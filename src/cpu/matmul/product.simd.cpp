@@ -61,8 +61,16 @@ Product::Product(const MatmulProblem& problem, const Dims& at, const Dims& weigh
   if (problem.residual) residual = matrix_at(*problem.residual, at);
 }
 
+Product::Product(const MatmulProblem& problem, const Dims& at) : Product(problem, at, at) {}
+
 Product::Product(const MatmulProblem& problem, int64_t entry)
-    : Product(problem, unravel(entry, problem.batch), unravel(entry, problem.batch)) {}
+    : Product(problem, unravel(entry, problem.batch)) {}
+
+bool Product::can_sum_in_result() const {
+  const auto is_result = [&](const auto& added) { return added && added->data == out.data; };
+  return out.dtype == DType::f32 && out.has_dense_rows() && !is_result(bias) &&
+         !is_result(residual);
+}
 
 void Product::load_x(Range rows, Range depth, FloatRows tile,
                      void (*load)(const Rows&, float*, int64_t)) const {

@@ -1,7 +1,7 @@
 // The entries of the kernel tables for products and for packing.
 //
-// Kernels sum in different orders, so the choice among them must not follow the layout of x or of
-// the result. It looks at `all_rows` and never at m.
+// Kernels sum in different orders, so the choice among them must not follow the layout of the
+// result. It looks at `all_rows` and never at m.
 
 #include "cpu/dot/floats.hpp"
 #include "cpu/matmul/kernels.hpp"
@@ -47,18 +47,31 @@ const char* refuse_all_but_plain(const MatmulProblem& problem) {
              : "the weights must be one plain tensor";
 }
 
-// These two kernels want the longer side of the result in one place.
+// Some kernels want the longer side of the result in one place.
 bool has_more_columns(const MatmulProblem& problem) { return problem.n >= problem.all_rows; }
+
+const TensorView& larger_factor(const MatmulProblem& problem) {
+  return has_more_columns(problem) ? problem.weights.view : problem.x;
+}
+
+bool has_rows_along_depth(const MatmulProblem& problem) {
+  const TensorView& larger = larger_factor(problem);
+  return larger.strides[larger.rank() - 1] == 1;
+}
 
 const char* refuse_scattered(const MatmulProblem& problem) {
   if (const char* reason = refuse_all_but_plain(problem)) return reason;
-  return can_stream_weights(has_more_columns(problem) ? problem.weights.view : problem.x)
+  return can_stream_weights(larger_factor(problem))
              ? nullptr
              : "the larger matrix must have dense rows or columns";
 }
 
+// The kernel pays for every dense run of the larger matrix, so those must be long.
 bool is_thin(const MatmulProblem& problem) {
-  return std::min(problem.all_rows, problem.n) <= kMostThinRows;
+  const int64_t side = std::min(problem.all_rows, problem.n);
+  const int64_t run =
+      has_rows_along_depth(problem) ? problem.k : std::max(problem.all_rows, problem.n);
+  return side <= kMostThinRows && run >= (side == 1 ? 16 : 32 * side);
 }
 
 void run_few_rows(const MatmulProblem& problem, Context& context) {
@@ -73,9 +86,12 @@ const char* refuse_large(const MatmulProblem& problem) {
 
 bool has_many_tiny(const MatmulProblem& problem) {
   const int64_t side = std::min(problem.all_rows, problem.n);
-  if (std::max(problem.all_rows, problem.n) >= 256) return side <= 8 && problem.k < 2 * kLanes;
+  if (std::max(problem.all_rows, problem.n) >= 256)
+    return side <= 4 && problem.k < 16 && has_rows_along_depth(problem);
   const int64_t products = element_count(problem.batch) * problem.m / problem.all_rows;
-  return products >= 2 * kLanes && is_tiny(problem.all_rows, problem.n, problem.k);
+  return products >= 2 * kLanes && is_tiny(problem.all_rows, problem.n, problem.k) &&
+         problem.all_rows * problem.n * problem.k <= 512 &&
+         std::max(problem.all_rows, problem.n) <= 16;
 }
 
 void run_tiny(const MatmulProblem& problem, Context& context) {
@@ -89,7 +105,21 @@ const char* refuse_large_result(const MatmulProblem& problem) {
                                                                     : "the result must be small";
 }
 
-bool has_long_sums(const MatmulProblem& problem) { return problem.k >= 16384; }
+bool has_long_sums(const MatmulProblem& problem) {
+  return problem.k >= (has_rows_along_depth(problem) ? 1 << 18 : 2048);
+}
+
+const char* refuse_large_weights(const MatmulProblem& problem) {
+  if (const char* reason = refuse_all_but_plain(problem)) return reason;
+  return are_small_weights(std::min(problem.all_rows, problem.n), problem.k)
+             ? nullptr
+             : "one factor must be small";
+}
+
+// Large products gain more from the blocks, and from the bfloat16 unit.
+bool has_short_side(const MatmulProblem& problem) {
+  return problem.k <= 32 || std::min(problem.all_rows, problem.n) <= 128;
+}
 
 void run_fp32(const MatmulProblem& problem, Context& context) {
   const Weights& weights = problem.weights;
@@ -118,6 +148,7 @@ void add_matmul_kernels(Backend& backend) {
   table.add({"tiny." TW_TARGET_NAME, run_tiny, refuse_large, has_many_tiny});
   table.add({"long_sums." TW_TARGET_NAME, multiply_long_sums, refuse_large_result, has_long_sums});
   table.add({"few_rows." TW_TARGET_NAME, run_few_rows, refuse_scattered, is_thin});
+  table.add({"small." TW_TARGET_NAME, multiply_small, refuse_large_weights, has_short_side});
   if (can_use(Bf16Product::kNeeds))
     table.add({"tiles_bf16." TW_TARGET_NAME, run_bf16, refuse_all_but_bf16_factors});
   table.add({"tiles." TW_TARGET_NAME, run_fp32, refuse_blocks});

@@ -8,10 +8,9 @@ TW_TARGET_BEGIN
 namespace {
 
 // Even blocks, and as many as a multiple of `share`.
-Extent cut_evenly(Extent whole, int64_t share) {
+Extent cut_evenly(Extent whole, int64_t most_columns, int64_t share) {
   int64_t row_blocks = ceil_div(whole.rows, kMostBlockRows);
-  int64_t column_blocks =
-      ceil_div(whole.columns, whole.rows <= kFewRows ? kMostFinishedColumns : kMostBlockColumns);
+  int64_t column_blocks = ceil_div(whole.columns, most_columns);
   while (row_blocks * column_blocks % share != 0 && row_blocks * column_blocks < 8 * share) {
     const bool is_tall =
         2 * whole.rows / row_blocks > std::max<int64_t>(whole.columns / column_blocks, 16);
@@ -27,17 +26,21 @@ void share_blocks(const DotKernels& kernels, int64_t entries, Extent whole, int6
                   Context& context, const ProductAt& product_at) {
   const int workers =
       workers_for(context, static_cast<double>(entries) * nanoseconds_for(kernels, whole, k));
-  const Extent block = cut_evenly(whole, ceil_div(workers, entries));
+  // Narrow blocks keep their sums in the cache, but each one loads x again.
+  const bool is_narrow = kernels.round_x != nullptr && whole.rows > kFewRows;
+  const Extent block =
+      cut_evenly(whole, kMostBlockColumns / (is_narrow ? 2 : 1), ceil_div(workers, entries));
   const int64_t row_blocks = ceil_div(whole.rows, block.rows);
   const int64_t column_blocks = ceil_div(whole.columns, block.columns);
   const int64_t bytes = block_scratch_bytes(kernels, block, k);
   const Scratch scratch(context, workers * bytes);
-  run_tasks(context, workers, entries * row_blocks * column_blocks, [&](int64_t task, int worker) {
-    multiply_block(kernels, product_at(task / (row_blocks * column_blocks)),
-                   piece({0, whole.rows}, block.rows, task % row_blocks),
-                   piece({0, whole.columns}, block.columns, task / row_blocks % column_blocks),
-                   scratch.data() + worker * bytes);
-  });
+  run_tasks_by_region(
+      context, workers, entries * row_blocks * column_blocks, [&](int64_t task, int worker) {
+        multiply_block(kernels, product_at(task / (row_blocks * column_blocks)),
+                       piece({0, whole.rows}, block.rows, task % row_blocks),
+                       piece({0, whole.columns}, block.columns, task / row_blocks % column_blocks),
+                       scratch.data() + worker * bytes);
+      });
 }
 
 // The time for one step of the depth, counted in multiply-adds of vectors.

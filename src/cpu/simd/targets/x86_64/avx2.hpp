@@ -3,6 +3,8 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
+
 #include "cpu/features.hpp"
 
 #define TW_TARGET_FEATURES "avx2,fma,f16c"
@@ -23,10 +25,45 @@ using fallback::kBf16DotsNeed;
 using fallback::kByteDotsAreSigned;
 using fallback::kByteDotsNeed;
 using fallback::keep_in_register;
-using fallback::load_first_bytes;
 using fallback::multiply_add_bf16;
 using fallback::scale_by_power_of_two;
-using fallback::store_first_bytes;
+
+// Whole words take one masked load.
+template <class V>
+TW_INLINE V load_first_bytes(const void* source, int64_t bytes) {
+  if constexpr (sizeof(V) >= 16) {
+    if (bytes % 4 == 0) {
+      const auto wanted =
+          bit_cast<__m256i>(I32{0, 4, 8, 12, 16, 20, 24, 28} < static_cast<std::int32_t>(bytes));
+      const auto* words = static_cast<const float*>(source);
+      if constexpr (sizeof(V) == 16) {
+        return bit_cast<V>(_mm_maskload_ps(words, _mm256_castsi256_si128(wanted)));
+      } else {
+        return bit_cast<V>(_mm256_maskload_ps(words, wanted));
+      }
+    }
+  }
+  return fallback::load_first_bytes<V>(source, bytes);
+}
+
+// A masked store is slow on AMD's CPUs, so words go in pieces of 4, 2 and 1.
+template <class V>
+TW_INLINE void store_first_bytes(void* destination, V value, int64_t bytes) {
+  if constexpr (sizeof(V) == 32) {
+    if (bytes % 4 == 0 && bytes < 32) {
+      auto* to = static_cast<std::byte*>(destination);
+      __m128 rest = _mm256_castps256_ps128(bit_cast<__m256>(value));
+      if ((bytes & 16) != 0)
+        store_bits(to, std::exchange(rest, _mm256_extractf128_ps(bit_cast<__m256>(value), 1)));
+      if ((bytes & 8) != 0)
+        store_bits(to + (bytes & 16),
+                   _mm_cvtsd_f64(_mm_castps_pd(std::exchange(rest, _mm_movehl_ps(rest, rest)))));
+      if ((bytes & 4) != 0) store_bits(to + (bytes & 24), _mm_cvtss_f32(rest));
+      return;
+    }
+  }
+  fallback::store_first_bytes(destination, value, std::min<int64_t>(bytes, sizeof(V)));
+}
 
 TW_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 TW_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
