@@ -55,8 +55,7 @@ def fresh_environment(folder, tool_folders):
 
 
 def test_pip_installs_from_git_with_the_machines_own_tools(source, tmp_path):
-    ours = {ROOT, Path(sys.prefix)} - {Path(sys.base_prefix)}
-    machine = [folder for folder in os.get_exec_path() if not ours & set(Path(folder).parents)]
+    machine = [f for f in os.get_exec_path() if not Path(f, "../pyvenv.cfg").exists()]
     run = fresh_environment(tmp_path, machine)
     log = run("pip", "install", "--verbose", f"git+file://{source}")
     assert run("python", "-c", USE) == "4.0\n"
