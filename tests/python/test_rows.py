@@ -77,6 +77,17 @@ def test_rope_beyond_the_cache(length):
     assert torch.equal(result, tw.rope(x, angles.cos(), angles.sin(), out=x))
 
 
+def test_bfloat16_is_rounded_once():
+    x = torch.randn(2048, 4099).bfloat16()
+    weight = torch.randn(4099)
+    weight.view(torch.int32)[40] = -1  # A NaN whose bits would round up into a zero.
+    for rows in (x, x[:3]):
+        expected = tw.rms_norm(rows.float(), weight).bfloat16()
+        torch.testing.assert_close(
+            tw.rms_norm(rows, weight), expected, rtol=0, atol=0, equal_nan=True
+        )
+
+
 def test_large_means_and_large_values():
     steps = np.array([-3, -1, 1, 3]) / 5**0.5
     for x in ([40000, 40001, 40002, 40003], [-3e38, -1e38, 1e38, 3e38], 2**24 + np.arange(4) * 2):

@@ -116,12 +116,18 @@ RowBlock RowGroup::load_chunk(int64_t chunk, const RowBuffers& buffers, bool kee
       block.x = dense_plane(tile.data, extent, size);
       if (!is_loaded_) move_tile(x, block.x, extent, size, Stores::cached);
     }
-    block.streams = out_.has_dense_rows() && can_stream(job_.stores, block.out.data) &&
-                    out_.row_stride % 16 == 0 && extent.columns % kLanes == 0;
+    // Ragged ends go through the cache, which only a long row makes up for.
+    const bool is_even = can_stream(job_.stores, block.out.data) && out_.row_stride % 16 == 0 &&
+                         extent.columns % kLanes == 0;
+    block.streams = job_.stores == Stores::streaming && out_.has_dense_rows() &&
+                    (is_even || extent.columns >= 2048);
     if (!out_.has_dense_rows() || (job_.stores == Stores::streaming && !block.streams)) {
       block.out = dense_plane(buffers.spare, extent, size);
     }
-    if (keeps_exponentials) {
+    if (keeps_exponentials && out_.dtype == DType::f32 && out_.has_dense_rows() &&
+        job_.stores == Stores::cached && out_.data != x_.data) {
+      block.exponentials = {reinterpret_cast<float*>(block.out.data), out_.row_stride / 4};
+    } else if (keeps_exponentials) {
       block.exponentials = job_.can_keep_exponentials()
                                ? FloatRows{workers_[0].exponentials + first, job_.length}
                                : FloatRows{buffers.exponentials, extent.columns};

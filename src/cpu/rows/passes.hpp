@@ -48,7 +48,7 @@ struct RowBlock {
   RowVector bias;
   int64_t ahead;         // From x to what should be prefetched, in bytes.
   float* partials;       // Across, room for 2·kPartialSums values for each row.
-  bool streams = false;  // Along, for rows of whole vectors at multiples of 16 bytes.
+  bool streams = false;  // Along, and never in place.
 };
 
 struct RowPasses {

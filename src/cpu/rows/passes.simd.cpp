@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/rows/store_two.hpp"
 #include "cpu/simd/math.hpp"
 
 TW_TARGET_BEGIN
@@ -144,17 +145,28 @@ struct Along {
                       load(block.weight.data + (at & block.weight.mask)),
                       load(block.bias.data + (at & block.bias.mask)));
       };
-      if (block.streams) {
-        for (int64_t at = 0; at <= last; at += kLanes) {
-          prefetch(x + at, block.ahead);
-          stream_bits(out + at, Stored<T>::encode(result_at(at)));
+      const auto write_from = [&]<bool Streams>(int64_t at) TW_INLINE_LAMBDA {
+        for (; at + kLanes <= last; at += 2 * kLanes) {
+          if (Streams) prefetch(x + at, block.ahead);
+          store_two<true>(out + at, result_at(at), out + at + kLanes, result_at(at + kLanes),
+                          Streams);
         }
-        continue;
+        return at;
+      };
+      const F32 end = result_at(last);  // Before the rest, which may overwrite x.
+      int64_t at = 0;
+      if (block.streams) {
+        const int64_t unaligned = (-reinterpret_cast<std::intptr_t>(out) & 15) / int64_t{sizeof(T)};
+        for (; at < unaligned; at += kLanes) store(out + at, result_at(at));
+        at = write_from.template operator()<true>(unaligned);
+      } else {
+        at = write_from.template operator()<false>(0);
       }
-      const F32 end = result_at(last);  // Before the loop, which may overwrite x.
-      TW_PRAGMA(GCC unroll 2)
-      for (int64_t at = 0; at < last; at += kLanes) store(out + at, result_at(at));
-      store(out + last, end);
+      if (at <= last) {
+        put_bits(out + at, Stored<T>::encode(result_at(at)), block.streams);
+        at += kLanes;
+      }
+      if (at < block.extent.columns) store(out + last, end);
     }
   }
 };

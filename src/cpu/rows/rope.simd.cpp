@@ -2,6 +2,7 @@
 
 #include "core/workspace.hpp"
 #include "cpu/rows/kernels.hpp"
+#include "cpu/rows/store_two.hpp"
 #include "cpu/rows/walk.hpp"
 #include "cpu/simd/shuffle.hpp"
 #include "cpu/tile/rows.hpp"
@@ -70,13 +71,8 @@ void turn_dense(const Turning& given) {
                                load(cos + pair), load(sin + pair));
     };
     const auto put = [&](int64_t pair, PairValues values) TW_INLINE_LAMBDA {
-      if (work.streams) {
-        stream_bits(out + kStep * pair, Stored<T>::encode(values.low));
-        stream_bits(out + kStep * pair + to_high, Stored<T>::encode(values.high));
-      } else {
-        store(out + kStep * pair, values.low);
-        store(out + kStep * pair + to_high, values.high);
-      }
+      T* low = out + kStep * pair;
+      store_two<Interleaved>(low, values.low, low + to_high, values.high, work.streams);
     };
     const PairValues end = turned_at(last);  // Before the loop, which may overwrite x.
     for (int64_t pair = 0; pair < last; pair += kLanes) put(pair, turned_at(pair));
