@@ -2,6 +2,7 @@
 # make test   runs the C++ tests, plain, under sanitizers and for AArch64, then the Python tests
 # make lint   runs the formatters' checks, the linters and mypy
 # make format rewrites the code in the project's style
+# make llama-plugin LLAMA_CPP=FOLDER  builds the plug-in for that checkout of llama.cpp
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
@@ -24,7 +25,7 @@ TEST_OPTIONS = -DTILEWRIGHT_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python -DTILEWR
   -DTILEWRIGHT_CUDA=$(if $(shell command -v nvcc),ON,OFF)
 CXX_FILES = $(shell find cmake include src python tests examples -name '*.cpp' -o -name '*.hpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint mypy tidy format install
+.PHONY: run test lint mypy tidy format install llama-plugin
 
 run: install
 	tilewright bench --quick
@@ -57,6 +58,15 @@ format: .venv/dev-tools
 	@clang-format -i $(CXX_FILES)
 	ruff check --fix-only --quiet
 	ruff format
+
+llama-plugin:
+	$(if $(LLAMA_CPP),,$(error Name a checkout: make llama-plugin LLAMA_CPP=FOLDER))
+	cmake -S . -B build/llama -DTILEWRIGHT_LLAMA_CPP="$$(realpath -m "$(LLAMA_CPP:~/%=$(HOME)/%)")" \
+	  -DTILEWRIGHT_CUDA=OFF -DTILEWRIGHT_VULKAN=OFF
+	cmake --build build/llama --target ggml-tilewright --parallel $$(nproc)
+	@echo "To use it (docs/llama-cpp.md explains the second line):"
+	@echo "  export GGML_BACKEND_PATH=$(CURDIR)/build/llama/libggml-tilewright.so"
+	@echo "  export LLAMA_ARG_OVERRIDE_TENSOR='^$$=CPU'"
 
 install: .venv/run-tools
 	@echo "Building Tilewright; the first build takes a few minutes."

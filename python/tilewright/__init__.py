@@ -146,7 +146,9 @@ _dispatch.load_recorder = _import_torch
 
 
 def __getattr__(name: str) -> Any:
-    """Imports `tilewright.torch`, and so PyTorch, on first use."""
+    """Imports `tilewright.ggml`, or `tilewright.torch` and so PyTorch, on first use."""
     if name == "torch":
         return _import_torch()
+    if name == "ggml":
+        return import_module("tilewright.ggml")
     raise AttributeError(f"module 'tilewright' has no attribute {name!r}")

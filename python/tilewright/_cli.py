@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 import tilewright as tw
@@ -10,7 +11,8 @@ from tilewright import _native
 
 _BENCH_FAMILIES = (
     *("prefill", "decode", "paged", "packed", "quantised", "backward"),
-    *("broadcast", "fuse", "copy", "index", "rows", "matmul", "quantised-matmul", "models"),
+    *("broadcast", "fuse", "copy", "index", "rows", "matmul", "quantised-matmul"),
+    *("models", "llama"),
 )
 _BENCH_DTYPES = (
     *("float32", "float16", "bfloat16"),
@@ -66,12 +68,14 @@ def _bench(arguments: argparse.Namespace) -> int:
         if family not in _BENCH_FAMILIES:
             raise ValueError(f"expected a family from {', '.join(_BENCH_FAMILIES)}, got {family!r}")
     tw.kernels(arguments.device)  # Raises for a device that has no back end.
+    module, extra = ("llama", "llama") if "llama" in arguments.families else ("command", "bench")
+    if arguments.model and module != "llama":
+        raise ValueError("--model: expected the family llama")
     try:
-        from tilewright.bench.command import run
-
-        return run(arguments)
+        status: int = import_module(f"tilewright.bench.{module}").run(arguments)
     except ModuleNotFoundError as error:
-        raise ValueError(f"bench needs {error.name}: pip install 'tilewright[bench]'") from error
+        raise ValueError(f"bench needs {error.name}: pip install 'tilewright[{extra}]'") from error
+    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -109,6 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--match", default="", metavar="TEXT", help="only cases with this in the name"
     )
+    bench.add_argument("--model", type=Path, metavar="FILE", help="for llama: a GGUF of your own")
     bench.add_argument("--threads", type=int, help="for all contenders")
     for flag in ("--json", "--csv", "--markdown"):
         bench.add_argument(flag, type=Path, metavar="FILE", help="write the results there")

@@ -1,0 +1,42 @@
+// Turns ggml's nodes into Tilewright's calls. A claim needs no data until its work runs.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "ggml/abi.hpp"
+#include "tilewright/context.hpp"
+
+namespace tilewright::ggml {
+
+using Work = std::function<void(Context&)>;
+
+// The work that computes a node, or why the node stays with ggml.
+struct Claim {
+  static Claim refused(std::string reason) { return {nullptr, std::move(reason)}; }
+
+  Work work;
+  std::string why_not{};
+};
+
+inline bool has_kernels(ggml_op op) {
+  return op == GGML_OP_MUL_MAT || op == GGML_OP_MUL_MAT_ID || op == GGML_OP_FLASH_ATTN_EXT;
+}
+
+Claim claim_node(const ggml_tensor& node, const Context& context);
+
+// The parts of claim_node. Every source has a view.
+Claim claim_product(const ggml_tensor& node, const Context& context);
+Claim claim_experts(const ggml_tensor& node, const Context& context);
+Claim claim_flash_attention(const ggml_tensor& node, const Context& context);
+
+// Attention as llama.cpp writes it when flash attention is off: a product, a softmax of it, and a
+// product with that. The work computes `result` alone.
+Claim claim_plain_attention(const ggml_tensor& scores, const ggml_tensor& softmax,
+                            const ggml_tensor& result, const Context& context);
+
+// Why some source of a node cannot be read, or nothing.
+std::string why_unreadable(const ggml_tensor& node);
+
+}  // namespace tilewright::ggml

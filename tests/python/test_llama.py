@@ -1,0 +1,246 @@
+"""The plug-in for llama.cpp, beside stock llama.cpp."""
+
+import ctypes
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import gguf
+import llama_cpp
+import llama_scenarios as use
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+
+from tilewright.bench.llama_models import Shape, Type, write_model, write_random_model
+
+SMALL = Shape(layers=2, width=256, hidden=512, heads=4, kv_heads=2, head_size=64, vocabulary=504)
+NO_FLASH = {"flash_attn_type": 0}
+
+
+@pytest.fixture
+def model(tmp_path):
+    def write(mix, **shape):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.gguf"
+        write_random_model(path, replace(SMALL, **shape), mix)
+        return path
+
+    return write
+
+
+def row_errors(ours, stock):
+    return np.linalg.norm(ours - stock, axis=-1) / np.linalg.norm(stock, axis=-1)
+
+
+def check(uses, ops, tolerance):
+    """Each use must match stock, with all nodes of these ops on our kernels."""
+    results = use.in_new_process(use.both_ways, *uses)
+    for described, (stock, ours, report) in zip(uses, results, strict=True):
+        assert row_errors(ours, stock).max() < tolerance, described
+        for op in ops:
+            assert report[op].ran > 0, (described, op)
+            assert report[op].fell_back == 0, (described, report[op])
+    return results
+
+
+# With quantised weights both sides round the activations, each in its own blocks.
+ROUNDED, HALF = 0.06, 0.005
+
+
+def test_every_format_mapped_and_packed(model):
+    mixes = ("Q4_K_M", "Q8_0", "Q4_0", "Q5_0", "Q5_K", "IQ4_XS", "MXFP4", "BF16")
+    paths = [model(mix) for mix in mixes] + [model("Q4_0", tied=True)]
+    uses = [(use.generate, path, {}, repack) for path in paths for repack in (True, False)]
+    # Flash attention is on "auto" here, so this shows that llama.cpp keeps it.
+    check(uses, ["MUL_MAT", "FLASH_ATTN_EXT"], ROUNDED)
+
+
+def test_other_formats_stay_with_ggml(model):
+    uses = [(use.generate, model(mix)) for mix in ("Q3_K", "IQ4_NL")]
+    for _, _, report in check(uses, ["FLASH_ATTN_EXT"], ROUNDED):
+        assert report["MUL_MAT"].ran == 0
+        assert report["MUL_MAT"].fell_back > 0
+
+
+def test_caches_sequences_and_contexts(model):
+    path = model("F16")
+    uses = [(use.two_sequences, path, {"kv_unified": unified}) for unified in (False, True)]
+    uses += [(use.restored, path, {}), (use.two_contexts, path), (use.generate, model("F32"))]
+    check(uses, ["MUL_MAT", "FLASH_ATTN_EXT"], HALF)
+    quantised = [{"type_k": kind, "type_v": kind} for kind in (Type.Q8_0, Type.Q4_0)]
+    check([(use.restored, path, cache) for cache in quantised], ["FLASH_ATTN_EXT"], 0.1)
+
+
+def test_without_flash_attention(model):
+    path = model("F16")
+    uses = [(scenario, path, NO_FLASH) for scenario in (use.restored, use.two_sequences)]
+    for _, _, report in check(uses, ["MUL_MAT"], HALF):
+        assert report["SOFT_MAX"].ran > 0  # A prompt's three nodes run as one kernel.
+    ((_, _, report),) = check([(use.generate, path, NO_FLASH | {"type_k": Type.Q8_0})], [], ROUNDED)
+    # llama.cpp turns quantised keys by a Hadamard matrix first.
+    assert set(report["MUL_MAT"].reasons) == {"ggml has a faster way for these weights"}
+
+
+def test_mixture_of_experts(model):
+    paths = [model(mix, experts=4, experts_used=2) for mix in ("F32", "Q4_K_M", "MXFP4")]
+    exact, *rounded = check([(use.generate, path) for path in paths], ["MUL_MAT_ID"], 1)
+    assert row_errors(*exact[:2]).max() < HALF
+    for stock, ours, _ in rounded:  # Rounding sends a token with a near tie to another expert.
+        assert np.quantile(row_errors(ours, stock), 0.8) < ROUNDED
+
+
+def test_an_adapter_over_packed_weights(model, tmp_path):
+    path, adapter = model("Q4_K_M"), tmp_path / "adapter.gguf"
+    writer = gguf.GGUFWriter(adapter, "llama")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 8)
+    random = np.random.default_rng(0)
+    for part, sizes in (("a", (8, 256)), ("b", (256, 8))):
+        values = random.standard_normal(sizes, np.float32) / 4
+        writer.add_tensor(f"blk.1.attn_output.weight.lora_{part}", values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    uses = [(use.with_adapter, path, adapter), (use.generate, path)]
+    adapted, plain = check(uses, ["MUL_MAT"], ROUNDED)
+    assert row_errors(adapted[1], plain[1]).min() > 2 * ROUNDED
+
+
+def test_the_options_of_flash_attention():
+    options = [(8.0, 0.0, False), (0.0, 3.0, True), (4.0, 3.0, True)]
+    uses = [(use.flash_attention, rows, *some) for rows in (1, 300) for some in options]
+    check(uses, ["FLASH_ATTN_EXT"], HALF)
+
+
+def test_skipped_and_missing_experts():
+    ((stock, ours, report),) = use.in_new_process(use.both_ways, (use.experts, [[-1, 2], [0, -1]]))
+    np.testing.assert_allclose(ours, stock, atol=1e-4)
+    assert report["MUL_MAT_ID"].ran == 1
+    assert use.in_new_process(use.with_plugin, use.experts, [[0, 3]]) == -1
+
+
+def write_smollm(path):
+    """Returns its tokeniser."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    weights = load_file(hf_hub_download(name, "model.safetensors"))
+    described = Path(hf_hub_download(name, "tokenizer.json")).read_text()
+    writer = gguf.GGUFWriter(path, "llama")
+    pieces = json.loads(described)["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(pieces["vocab"], key=pieces["vocab"].get))
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in pieces["merges"]])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 30)
+    by_name = {names.get_name(key.removesuffix(".weight")): key for key in weights}
+
+    def tensor_of(name, sizes):
+        values = weights[by_name[name]].float().numpy()
+        if name.endswith(("attn_q", "attn_k")):  # ggml's RoPE turns neighbours, not halves.
+            values = values.reshape(-1, 2, 32, sizes[-1]).swapaxes(1, 2).reshape(sizes)
+        return values, Type.F32
+
+    shape = Shape(30, 576, 1536, 9, 3, 64, 49152, rope_base=100000, tied=True)
+    write_model(writer, shape, tensor_of)
+    return Tokenizer.from_str(described)
+
+
+def test_a_pretrained_model(tmp_path):
+    exact = tmp_path / "exact.gguf"
+    tokens = write_smollm(exact).encode(topics["objects"]).ids[:512]
+    paths = {mix: tmp_path / f"{mix}.gguf" for mix in ("Q4_K_M", "Q8_0")}
+    for mix, path in paths.items():
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix}")
+        assert (
+            llama_cpp.llama_model_quantize(bytes(exact), bytes(path), ctypes.byref(settings)) == 0
+        )
+
+    def log_probabilities(logits):
+        return torch.from_numpy(logits).float().log_softmax(-1)
+
+    truth = log_probabilities(use.text_logits(exact, tokens))
+    exact.unlink()
+    uses = [(use.text_logits, path, tokens) for path in paths.values()]
+    uses.append((use.complete, paths["Q4_K_M"], "The capital of France is"))
+    *scored, (_, text, report) = use.in_new_process(use.both_ways, *uses)
+    assert text.startswith(" Paris")
+    assert report["MUL_MAT"].ran > 0
+    for mix, (*logits, report) in zip(paths, scored, strict=True):
+        stock, ours = (
+            (truth.exp() * (truth - log_probabilities(some))).sum(-1).mean() for some in logits
+        )
+        print(f"{mix}: KL divergence {stock:.5f} for stock, {ours:.5f} with the plug-in")
+        assert ours <= 1.1 * stock < 0.2
+        assert report["MUL_MAT"].ran > 200
+        assert report["FLASH_ATTN_EXT"].ran == 30
+        assert report["MUL_MAT"].fell_back == 0
+
+
+GENERATE = """
+    import sys, warnings, tilewright.ggml
+    from pathlib import Path
+    with warnings.catch_warnings(record=True) as caught:
+        print(tilewright.ggml.enable(), *(warning.message for warning in caught))
+    from tilewright.bench.llama_session import Model, Session
+    import llama_cpp
+    llama_cpp._logger.set_verbose(True)
+    sys.stderr = sys.stdout
+    Session(Model(Path({!r})), 256, 2).decode([1, 2])
+    print("torch" in sys.modules, len(tilewright.ggml.report()) > 0)
+"""
+
+
+def test_it_needs_no_torch_and_writes_to_the_log(model, run_python):
+    lines = run_python(GENERATE.format(str(model("Q4_0")))).splitlines()
+    assert lines[0] == "True"
+    assert "False True" in lines
+    (line,) = (line for line in lines if line.startswith("tilewright:"))
+    assert "running FLASH_ATTN_EXT f16, MUL_MAT q4_0, MUL_MAT q6_K on" in line
+    assert "leaving to ggml ADD" in line
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"\x001.0.0\0", b"\x001.7.0\0", "and this is 1.7.0"),
+        (b"MUL_MAT_ID\0", b"MUL_MAT_XY\0", "it differs in its ops"),
+    ],
+)
+def test_another_ggml_is_refused(old, new, message, model, run_python, tmp_path):
+    path = model("Q4_0")
+    folder = shutil.copytree(Path(llama_cpp.llama_cpp._lib._name).parent, tmp_path / "lib")
+    for library in folder.glob("libggml-base.so*"):
+        library.write_bytes(library.read_bytes().replace(old, new))
+    lines = run_python(GENERATE.format(str(path)), LLAMA_CPP_LIB_PATH=str(folder)).splitlines()
+    assert lines[0].startswith("False tilewright: the plug-in is not used")
+    assert message in lines[0]
+    assert "False False" in lines
+
+
+def bench(*arguments):
+    command = [sys.executable, "-m", "tilewright", "bench", "llama", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_benchmark_times_a_model_of_ones_own(model, tmp_path):
+    done = bench("--quick", "--model", model("Q4_K_M"), "--json", tmp_path / "figures.json")
+    assert done.returncode == 0, done.stderr
+    figures = json.loads((tmp_path / "figures.json").read_text())["results"]["your model"]
+    assert set(figures) == {"Tilewright", "default", "--no-repack"}
+    assert all(value > 0 for some in figures.values() for value in some.values())
+
+
+def test_the_benchmark_refuses_what_is_no_model():
+    done = bench("--model", __file__)
+    assert done.returncode == 2
+    assert "cannot load" in done.stderr
+    assert "Traceback" not in done.stderr
