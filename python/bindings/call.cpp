@@ -4,6 +4,7 @@
 
 #include "core/workspace.hpp"
 #include "layout.hpp"
+#include "program.hpp"
 #include "result_pool.hpp"
 
 namespace tilewright::python {
@@ -160,6 +161,7 @@ nb::object Call::finish(Plan& plan, bool as_tuple) {
   for (std::size_t i = 0; i < several.size(); ++i) several[i] = provide(results[i]);
   if (!is_dry_) {
     if (const auto refusal = try_run(plan)) return refuse(*refusal);
+    if (is_keeping_plans()) keep_plan(std::move(plan));  // `results` stays valid.
   }
   if (is_lone) return hand_over(results[0], std::move(lone));
   nb::list handed;

@@ -1,6 +1,7 @@
 #include "tilewright/elementwise.hpp"
 #include "call.hpp"
 #include "ops/elementwise/plans.hpp"
+#include "program.hpp"
 
 namespace tilewright::python {
 namespace {
@@ -36,7 +37,7 @@ nb::object evaluate(Call& call, const Fused& expression, std::span<const Operand
                     std::span<const Destination> outputs, bool as_tuple = false) {
   const ElementwiseCall described{call.op(), expression, inputs, outputs};
   const auto run = [&](Plan& plan) { return as_tuple ? call.run_for_tuple(plan) : call.run(plan); };
-  if (!call.is_dry()) return run(*KeptPlan(described, context()));
+  if (!call.is_dry() && !is_keeping_plans()) return run(*KeptPlan(described, context()));
   // The shapes in a kept plan follow the arguments of an earlier call.
   Plan plan = plan_elementwise(described, context());
   return run(plan);

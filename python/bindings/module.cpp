@@ -11,6 +11,8 @@ void bind_layout(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_memory(nb::module_& module);
+void bind_program(nb::module_& module);
+void bind_snapshot(nb::module_& module);
 void bind_tools(nb::module_& module);
 
 namespace {
@@ -106,5 +108,7 @@ NB_MODULE(_native, module) {
   bind_matmul(module);
   bind_rows(module);
   bind_memory(module);
+  bind_program(module);
+  bind_snapshot(module);
   bind_tools(module);
 }

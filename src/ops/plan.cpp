@@ -137,11 +137,15 @@ void Plan::run_staged(Step& step, std::span<Use> uses, Context& context) const {
 std::optional<Refusal> Plan::try_run(Context& context) {
   if (refusal_) return refusal_;
   if (auto refusal = check_addresses()) return refusal;
+  run_again(context);
+  return std::nullopt;
+}
+
+void Plan::run_again(Context& context) {
   const DefaultFloatMode mode;
   for (const auto& step : steps_) {
     if (!step->is_idle()) run_staged(*step, step->uses_, context);
   }
-  return std::nullopt;
 }
 
 void Plan::run(Context& context) {

@@ -36,6 +36,8 @@ class Plan {
   [[nodiscard]] std::optional<Refusal> try_run(Context& context);
   // The same, but it throws the refusal.
   void run(Context& context);
+  // For a plan that has run, and has not been placed since. Its addresses need no new check.
+  void run_again(Context& context);
 
  private:
   friend class Planner;
