@@ -35,6 +35,15 @@ class Packed:
         data = self._stored.data if hasattr(self._stored, "_is_quantized") else self._stored
         return int(data.nbytes)
 
+    def _rows(self, start: int, stop: int) -> "Packed | None":
+        """Those rows of a matrix in the same memory, or None if that would cut a panel."""
+        step, stored = self._panel_columns or 1, self._stored
+        if start % step or (stop % step and stop != self.shape[0]):
+            return None
+        if hasattr(stored, "_is_quantized"):
+            return Packed(type(stored)(stored.data[start:stop], stored.dtype), self._panel_columns)
+        return Packed(stored[start:stop], self._panel_columns)
+
     def __repr__(self) -> str:
         return f"Packed({list(self.shape)}, {self.dtype})"
 

@@ -92,20 +92,20 @@ def compare(kind, route=None, scenarios=tiny_models.SCENARIOS, **settings):
     return outcome
 
 
-def main(kinds, route=None):
+def main(kinds, route=None, scenarios=tiny_models.SCENARIOS):
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    verdicts, scenarios = Counter(), Counter()
+    verdicts, compared = Counter(), Counter()
     for kind in kinds or filter(tiny_models.takes_text, sorted(tiny_models.CLASS_NAMES)):
         try:
-            outcome = compare(kind, route)
+            outcome = compare(kind, route, scenarios)
         except Exception as error:
             outcome = Outcome("WRONG", repr(error))
         print(f"{kind}: {outcome.verdict}", outcome.cause or len(outcome.scenarios), flush=True)
         verdicts[outcome.verdict] += 1
-        scenarios.update(outcome.scenarios)
-    print(f"transformers {transformers.__version__}", dict(verdicts), dict(scenarios), sep="\n")
+        compared.update(outcome.scenarios)
+    print(f"transformers {transformers.__version__}", dict(verdicts), dict(compared), sep="\n")
     return 1 if verdicts["WRONG"] else 0
 
 

@@ -1,0 +1,118 @@
+"""Says what `optimize` replaced and what it left, as things stand now."""
+
+import re
+import sys
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from tilewright.torch import _drop_in
+from tilewright.torch._optimize.packing import Unfit, is_linear
+from tilewright.torch._optimize.replacement import Forward, Replacement
+from tilewright.torch._optimize.weight import PackedWeight
+
+# For each optimised model, the names of the modules that were left, and why.
+LEFT: WeakKeyDictionary[nn.Module, dict[str, str]] = WeakKeyDictionary()
+
+
+@dataclass
+class ModelReport:
+    """By the names of parameters and modules. It prints as a table."""
+
+    name: str
+    packed: dict[str, str] = field(default_factory=dict)
+    replaced: dict[str, _drop_in.Calls] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+    bytes: int = 0
+
+    def __str__(self) -> str:
+        rows = [("packed", name, dtype) for name, dtype in self.packed.items()]
+        for name, calls in self.replaced.items():
+            own = "".join(f"; {n} by its own code: {why}" for why, n in calls.reasons.most_common())
+            rows.append(("replaced", name, f"{calls.ran} calls{own}"))
+        rows += [("left", name, why) for name, why in self.left.items()]
+        names = defaultdict(list)
+        for what, name, remark in rows:
+            names[what, re.sub(r"(?<![^.])\d+(?![^.])", "*", name), remark].append(name)
+        labels = {
+            key: f"{key[1]} ({len(each)})" if len(each) > 1 else each[0] or "the model"
+            for key, each in names.items()
+        }
+        width = max(map(len, labels.values()), default=0)
+        lines = [f"  {key[0]:<10}{label:<{width}}  {key[2]}" for key, label in labels.items()]
+        return "\n".join([f"{self.name}: {self.bytes / 2**20:.1f} MiB of packed weights", *lines])
+
+
+class Report(_drop_in.Report):
+    """The drop-in's calls of each op, and in `models` what `optimize` did."""
+
+    models: list[ModelReport]
+
+    def __str__(self) -> str:
+        of_ops = [super().__str__()] if self or not self.models else []
+        return "\n\n".join([*of_ops, *map(str, self.models)])
+
+    def __repr__(self) -> str:
+        return str(self) if self.models else super().__repr__()
+
+
+def _report_on(model: nn.Module, reset: bool) -> ModelReport:
+    result = ModelReport(type(model).__name__, left=dict(LEFT[model]))
+    sizes = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if isinstance(weight, PackedWeight) and weight.rows:
+            result.packed[name] = weight.rows.packed.dtype
+            sizes[id(weight.rows.packed)] = weight.rows.packed.nbytes
+    result.bytes = sum(sizes.values())
+    for name, module in model.named_modules():
+        if is_linear(module) and f"{name}.weight".lstrip(".") not in result.packed:
+            result.left.setdefault(name, "it was added, moved or overwritten after optimize")
+        if not isinstance(forward := vars(module).get("forward"), Forward):
+            continue
+        try:
+            if isinstance(forward, Replacement):
+                forward.current()
+            result.replaced[name] = _drop_in.Calls(forward.ran, Counter(forward.reasons))
+        except Unfit as unfit:
+            result.left[name] = str(unfit)
+        if reset:
+            forward.ran, forward.reasons = 0, Counter()
+    return result
+
+
+def report(model: nn.Module | None = None, *, reset: bool = False) -> Report:
+    """What ran on Tilewright's kernels, what did not, and why. It prints as tables.
+
+    It maps each op of the drop-in that was called to `.ran`, `.fell_back` and `.reasons`. Its
+    `.models` tell what `optimize` did to each model that is alive, or only to `model`. `reset`
+    zeroes the counts.
+    """
+    if model is not None and model not in LEFT:
+        raise ValueError("report: model must have been given to optimize")
+    result = Report(_drop_in.report(reset=reset) if model is None else {})
+    result.models = [_report_on(each, reset) for each in (list(LEFT) if model is None else [model])]
+    return result
+
+
+class Progress:
+    """Tells stderr how far the work is, once it has taken a while."""
+
+    PATIENCE = 2.0  # Seconds.
+
+    def __init__(self, total: int) -> None:
+        self._total, self._done = max(total, 1), 0
+        self._due = time.monotonic() + self.PATIENCE
+        self._has_spoken = False
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        if time.monotonic() >= self._due:
+            self._due, self._has_spoken = time.monotonic() + self.PATIENCE, True
+            self.say(f"packed {min(self._done / self._total, 1):.0%} of the weights")
+
+    def say(self, text: str) -> None:
+        if self._has_spoken:
+            print(f"tilewright: {text}", file=sys.stderr, flush=True)

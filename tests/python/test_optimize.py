@@ -1,0 +1,314 @@
+"""`optimize` on tiny transformers models: the stacks of layers, and when they give way."""
+
+import copy
+import functools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import optimize_sweep
+import peft
+import pytest
+import tiny_models
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers.models.llama import modeling_llama
+
+import tilewright as tw
+
+DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "gpt2"]
+DECODERS += ["mixtral", "qwen3_moe"]
+ENCODERS = ["bert", "roberta", "xlm-roberta", "camembert", "electra", "distilbert"]
+TOKENS = torch.randint(3, 96, (3, 12), generator=torch.Generator().manual_seed(0))
+LEFT = (torch.arange(12) >= torch.tensor([[0], [5], [11]])).long()
+GREEDY = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+WITH_LOGITS = GREEDY | {"return_dict_in_generate": True, "output_logits": True}
+
+config_of = functools.cache(tiny_models.tiny_config)
+close = functools.partial(assert_close, atol=2e-4, rtol=1e-4)
+
+
+def pair(kind="llama", weights=None, implementation="eager", dtype=torch.float32, **settings):
+    stock = tiny_models.build(kind, config_of(kind, **settings), implementation).to(dtype)
+    return tw.torch.optimize(copy.deepcopy(stock), weights), stock
+
+
+def calls(model):
+    """Those of the outermost replacement, since this was last asked."""
+    summary = tw.torch.report(model, reset=True).models[0]
+    assert summary.replaced, str(summary)
+    return next(iter(summary.replaced.values()))
+
+
+def why_left(model):
+    return tw.torch.report(model).models[0].left["model"]
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_decoders_generate_as_before(kind):
+    models = pair(kind)
+    for options in ({}, {"num_beams": 3}, {"use_cache": False}):
+        ours, stock = (
+            m.generate(TOKENS, attention_mask=LEFT, **WITH_LOGITS, **options) for m in models
+        )
+        assert ours.sequences.equal(stock.sequences)
+        close(ours.logits, stock.logits)
+    done = calls(models[0])
+    assert (done.ran, done.fell_back) == (24, 0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize(("weights", "dtype"), [("q8_0", torch.float32), (None, torch.bfloat16)])
+def test_a_request_has_the_same_bits_alone_and_in_a_batch(kind, weights, dtype):
+    model, _ = pair(kind, weights, dtype=dtype)
+    together = torch.stack(model.generate(TOKENS, attention_mask=LEFT, **WITH_LOGITS).logits)
+    for row, real in enumerate(LEFT.bool()):
+        alone = model.generate(TOKENS[row, real][None], **WITH_LOGITS).logits
+        assert torch.cat(alone).equal(together[:, row])
+    assert calls(model).fell_back == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_cache_passes_between_turns_and_between_both_kinds_of_code(kind):
+    def converse(model):
+        cache, tokens, mask, logits = (
+            transformers.DynamicCache(config=model.config),
+            TOKENS,
+            LEFT,
+            [],
+        )
+        for turn, inner in enumerate([False, True, False, False]):
+            options = WITH_LOGITS | {"cache": cache, "output_hidden_states": inner}
+            with torch.inference_mode(turn == 0):
+                result = model.generate(tokens, attention_mask=mask, **options)
+            logits += result.logits
+            more = LEFT if turn == 2 else torch.ones_like(LEFT)  # Padding between two turns.
+            tokens = torch.cat([result.sequences, TOKENS], 1)
+            mask = torch.cat([mask, torch.ones(3, 8).long(), more], 1)
+            cache = copy.deepcopy(cache) if turn == 2 else cache
+        return logits
+
+    ours, stock = pair(kind)
+    close(converse(ours), converse(stock))
+    assert calls(ours).ran == (24 if kind == "llama" else 16)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_the_cache_grows_in_place_and_past_its_room(kind):
+    ours, stock = pair(kind)
+    tokens = torch.randint(96, (1, 280))
+    cache, places, logits = transformers.DynamicCache(config=ours.config), set(), []
+    for token in tokens.split(1, 1):
+        logits.append(ours(token, cache=cache).logits)
+        places.add(cache.layers[0].keys.untyped_storage().nbytes())
+    close(torch.cat(logits, 1), stock(tokens).logits)
+    assert len(places) <= 2
+    assert calls(ours).ran == 280
+
+
+def test_keys_that_were_handed_out_never_change():
+    ours, _ = pair()
+    cache = ours(TOKENS).cache
+    keys, before = cache.layers[0].keys, cache.layers[0].keys.clone()
+    cache.crop(-4)
+    ours(TOKENS[:, :4], cache=cache)
+    assert keys.equal(before)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "num_return_sequences": 2},
+        {"prompt_lookup_num_tokens": 3},
+        {"prefill_chunk_size": 5},
+        {"cache_implementation": "static"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_generate(options):
+    def generate(model):
+        torch.manual_seed(0)
+        return model.generate(TOKENS[:1, :6].repeat(1, 2), **GREEDY | options)
+
+    ours, stock = pair(implementation="sdpa")
+    assert generate(ours).equal(generate(stock))
+    assert bool(calls(ours).ran) == ("cache_implementation" not in options)
+
+
+def test_threads_may_share_a_model():
+    ours, _ = pair()
+    generate = functools.partial(ours.generate, **GREEDY)
+    with ThreadPoolExecutor(3) as pool:
+        assert_close(
+            list(pool.map(generate, TOKENS.split(1))), list(map(generate, TOKENS.split(1)))
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"output_attentions": True}, "`output_attentions`"),
+        ({"is_causal": False}, "`is_causal`"),
+        ({"new_trick": 0}, "`new_trick`"),
+        ({"attention_mask": LEFT.flip(1)}, "padded on the right"),
+        ({"attention_mask": torch.zeros(3, 1, 12, 12)}, "its mask"),
+        ({"position_ids": torch.arange(12)[None] % 5, "use_cache": False}, "packed sequences"),
+    ],
+)
+def test_an_option_that_the_fast_path_lacks_takes_the_slow_one(options, reason):
+    ours, stock = pair()
+    close(ours(TOKENS, **options).logits, stock(TOKENS, **options).logits)
+    (given,) = calls(ours).reasons
+    assert reason in given
+    close(ours(TOKENS, return_dict=False)[0], stock(TOKENS).logits)
+    assert calls(ours).ran == 1
+
+
+def _double(module):
+    return module.register_forward_hook(lambda _, __, result: 2 * result)
+
+
+CHANGES = {
+    "hook": lambda layers: _double(layers[1].mlp.up_proj),
+    "patch": lambda layers: setattr(layers[0].mlp, "forward", torch.tanh),
+    "module": lambda layers: setattr(layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "activation": lambda layers: setattr(layers[0].mlp, "act_fn", torch.nn.GELU()),
+    "number": lambda layers: setattr(layers[0].self_attn, "scaling", 2.0),
+    "values": lambda layers: layers[0].input_layernorm.weight.data.mul_(2),
+    "data": lambda layers: setattr(layers[0].input_layernorm.weight, "data", torch.ones(32)),
+    "config": lambda layers: setattr(layers[0].self_attn.config, "num_hidden_layers", 1),
+    "fewer": lambda layers: layers.pop(1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_change_to_the_layers_takes_effect(change, when):
+    ours, stock = (tiny_models.build("llama", config_of("llama")) for _ in range(2))
+    if when == "after":
+        tw.torch.optimize(ours)
+    caches = [model(TOKENS[:, :1]).cache for model in (ours, stock)]
+    for model in (ours, stock):
+        CHANGES[change](model.model.layers)
+    if when == "before":
+        tw.torch.optimize(ours)
+    close(
+        ours(TOKENS[:, 1:2], cache=caches[0]).logits, stock(TOKENS[:, 1:2], cache=caches[1]).logits
+    )
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "bert"])
+def test_weights_that_are_loaded_later_are_used(kind):
+    ours, stock = pair(kind)
+    ours(TOKENS)
+    for weight in stock.parameters():
+        weight.mul_(0.9)
+    with pytest.warns(UserWarning, match="no longer packed"):
+        ours.load_state_dict(stock.state_dict())
+    close(ours(TOKENS).logits, stock(TOKENS).logits)
+    close(tw.torch.optimize(ours)(TOKENS).logits, stock(TOKENS).logits)
+    assert calls(ours).ran == 1
+
+
+def test_the_fast_path_returns_when_a_hook_goes():
+    ours, _ = pair()
+    with _double(ours.model.layers[0]):
+        assert "hooks" in why_left(ours)
+    ours(TOKENS)
+    assert calls(ours).ran == 1
+
+
+@pytest.mark.parametrize("weights", [None, "q8_0"])
+def test_layers_that_do_not_match_keep_their_code(monkeypatch, weights):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    ours, stock = pair(weights=weights)
+    assert "does not match" in why_left(ours)
+    expected = stock(TOKENS).logits
+    assert (ours(TOKENS).logits - expected).norm() < (0.05 if weights else 1e-5) * expected.norm()
+
+
+def test_adapters_work_and_can_be_trained():
+    lora = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(pair()[1], lora)
+    ours = tw.torch.optimize(copy.deepcopy(stock))
+    with torch.enable_grad():
+        for model in (ours, stock):
+            model(TOKENS, labels=TOKENS).loss.backward()
+    close(*([p.grad for p in model.parameters() if p.requires_grad] for model in (ours, stock)))
+    assert "it is an adapter" in str(tw.torch.report(ours))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "bert"])
+def test_training_raises_unless_the_weights_are_frozen(kind):
+    ours, stock = pair(kind)
+    embeds = torch.randn(2, 5, 32, requires_grad=True)
+    with torch.enable_grad():
+        with pytest.raises(RuntimeError, match="packed weights have no gradient"):
+            ours.base_model(TOKENS)[0].sum().backward()
+        ours.requires_grad_(False)
+        totals = [model(inputs_embeds=embeds).logits.square().mean() for model in (ours, stock)]
+        close(*(torch.autograd.grad(total, embeds) for total in totals))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "bert"])
+def test_a_saved_model_loads(kind, tmp_path):
+    ours, stock = pair(kind, tie_word_embeddings=True)
+    ours.save_pretrained(tmp_path)
+    torch.save(ours, tmp_path / "whole.pt")
+    whole = torch.load(tmp_path / "whole.pt", weights_only=False)
+    for loaded in (type(ours).from_pretrained(tmp_path), whole, copy.deepcopy(ours)):
+        close(loaded(TOKENS).logits, stock(TOKENS).logits)
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_encoders_skip_their_padding(kind, implementation):
+    ours, stock = (model.base_model for model in pair(kind, implementation=implementation))
+    tw.torch.optimize(ours)
+    with_gap = torch.arange(12).expand(3, -1) != 4
+    for real in (LEFT.bool().flip(1), with_gap, torch.ones(3, 12).bool()):
+        states = ours(TOKENS, attention_mask=real)[0]
+        close(states[real], stock(TOKENS, attention_mask=real)[0][real])
+        assert not states[~real].any()
+    assert calls(ours).ran == 3
+    others = [{"attention_mask": mask} for mask in (LEFT, torch.randn(3, 1, 12, 12))]
+    for options in (*others, {"output_hidden_states": True}):
+        close(ours(TOKENS, **options).to_tuple(), stock(TOKENS, **options).to_tuple())
+    assert calls(ours).fell_back == 3
+    assert not ours.train()(TOKENS)[0].equal(ours(TOKENS)[0])  # Dropout.
+
+
+@pytest.mark.parametrize("kind", ["vit", "deit"])
+def test_vision_transformers(kind):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, image_size=48, **sizes)
+    stock = tiny_models.build(kind, config)
+    ours, pixels = tw.torch.optimize(copy.deepcopy(stock)), torch.randn(2, 3, 48, 48)
+    close(*(model(pixels, output_hidden_states=True).to_tuple() for model in (ours, stock)))
+    ours(pixels)
+    assert calls(ours).ran >= 1
+
+
+def test_a_model_that_is_not_recognised_keeps_its_code_around_our_kernels():
+    ours, stock = pair("olmoe")
+    close(ours(TOKENS).logits, stock(TOKENS).logits)
+    assert calls(ours).ran == 1  # Its experts.
+    assert "OlmoeDecoderLayer is not recognised" in str(tw.torch.report(ours))
+
+
+def test_a_seeded_part_of_the_sweep():
+    kinds = filter(
+        tiny_models.takes_text, random.Random(1).sample(sorted(tiny_models.CLASS_NAMES), 24)
+    )
+    assert [optimize_sweep.compare(kind).verdict for kind in kinds].count("matches") >= 8
+
+
+@pytest.mark.slow
+def test_the_whole_sweep():
+    assert optimize_sweep.main([]) == 0
