@@ -50,7 +50,7 @@ void attend_with_alibi(const Attention& call, Context& context) {
   const Dims stored = call.options.biases[0]->sizes;
   const TensorView mask =
       broadcast_to(*call.options.biases[0], {stored[0], heads, rows, stored[3]});
-  const int64_t per_row = stored[0] * stored[3];
+  const int64_t per_row = std::max<int64_t>(stored[0] * stored[3], 1);
   const int64_t row_step = std::clamp<int64_t>(kMostBiases / (group * per_row), 1, rows);
   const int64_t head_step =
       group * std::clamp<int64_t>(kMostBiases / (group * per_row * row_step), 1, heads / group);
