@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -206,6 +207,15 @@ def test_it_needs_no_torch_and_writes_to_the_log(model, run_python):
     (line,) = (line for line in lines if line.startswith("tilewright:"))
     assert "running FLASH_ATTN_EXT f16, MUL_MAT q4_0, MUL_MAT q6_K on" in line
     assert "leaving to ggml ADD" in line
+
+
+def test_it_copies_no_more_weights_than_stock(model, run_python):
+    code = GENERATE.format(str(model("Q4_K_M")))
+    ours, stock = (
+        re.findall(r"CPU_(?:REPACK|TILEWRIGHT) model buffer size = *(\S+)", run_python(some))
+        for some in (code, code.replace("tilewright.ggml.enable()", "None"))
+    )
+    assert ours == stock
 
 
 @pytest.mark.parametrize(

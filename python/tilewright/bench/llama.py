@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -63,7 +64,7 @@ class _Contender:
     current: "_Contender"
 
     def __init__(self, name: str, path: Path, case: Case, threads: int) -> None:
-        llama_cpp._logger.set_verbose(False)
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
         if name == OURS and not tilewright.ggml.enable():
             raise ValueError("the plug-in does not fit this llama-cpp-python")
         start = time.perf_counter()
