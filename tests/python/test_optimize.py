@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
 
 import tilewright as tw
+from tilewright.torch._optimize import block
 
 DECODERS = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "gpt2"]
 DECODERS += ["mixtral", "qwen3_moe"]
@@ -72,6 +73,17 @@ def test_a_request_has_the_same_bits_alone_and_in_a_batch(kind, weights, dtype):
         alone = model.generate(TOKENS[row, real][None], **WITH_LOGITS).logits
         assert torch.cat(alone).equal(together[:, row])
     assert calls(model).fell_back == 0
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "mixtral", "bert"])
+@pytest.mark.parametrize("has_unit", [False, True])
+def test_bfloat16_is_as_accurate_as_stock(kind, has_unit, monkeypatch):
+    monkeypatch.setattr(block, "_HAS_BFLOAT16_UNIT", has_unit)
+    models = pair(kind, dtype=torch.bfloat16)
+    exact = copy.deepcopy(models[1]).float()(TOKENS).logits
+    ours, stock = ((model(TOKENS).logits - exact).norm(dim=2).median() for model in models)
+    assert ours < 1.1 * stock
+    assert calls(models[0]).ran == 1
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])

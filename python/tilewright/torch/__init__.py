@@ -1,4 +1,6 @@
-"""Tilewright under PyTorch. `enable()` makes an unmodified model use its kernels.
+"""Tilewright under PyTorch.
+
+`optimize(model)` changes a model for speed, and `enable()` makes an unmodified one use our kernels.
 
 Importing this module also registers the direct API as `torch.ops.tilewright.*`.
 """

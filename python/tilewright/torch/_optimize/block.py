@@ -18,6 +18,7 @@ from tilewright.torch._optimize.program import Program
 from tilewright.torch._optimize.weight import PackedWeight
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+_HAS_BFLOAT16_UNIT = "avx512_bf16" in _native.cpu_features()
 
 
 @cache
@@ -259,9 +260,4 @@ class Block:
 def working_dtype(blocks: list[Block], dtype: torch.dtype) -> torch.dtype:
     """Values between the kernels are float32, unless bfloat16 lets the CPU multiply faster."""
     is_bfloat16 = dtype == torch.bfloat16 and blocks[0].attention.qkv.weights.dtype == "bfloat16"
-    return dtype if is_bfloat16 and _has_bfloat16_unit() else torch.float32
-
-
-@cache
-def _has_bfloat16_unit() -> bool:
-    return any("bf16" in feature for feature in _native.cpu_features())
+    return dtype if is_bfloat16 and _HAS_BFLOAT16_UNIT else torch.float32

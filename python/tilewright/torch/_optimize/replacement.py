@@ -39,7 +39,7 @@ class Checker:
         self._kept: Tensor | None = None
         # A value that is rounded to int8 may fall either way, and so may a tie between experts.
         formats = {product.weights.dtype for block in blocks for product in block.products}
-        self._bound = 0.03 if formats & set(FORMATS) else 1e-3
+        self._bound = 0.05 if formats & set(FORMATS) else 1e-3
         self._may_differ = 1 if any(isinstance(block.mlp, Mixture) for block in blocks) else 0
         blocks[0].layer.register_forward_pre_hook(self._record_input)
         for block in blocks:

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from tilewright._report import Calls, Report
 from tilewright.torch import _drop_in
 from tilewright.torch._optimize.packing import Unfit, is_linear
 from tilewright.torch._optimize.replacement import Forward, Replacement
@@ -24,7 +25,7 @@ class ModelReport:
 
     name: str
     packed: dict[str, str] = field(default_factory=dict)
-    replaced: dict[str, _drop_in.Calls] = field(default_factory=dict)
+    replaced: dict[str, Calls] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     bytes: int = 0
 
@@ -46,7 +47,7 @@ class ModelReport:
         return "\n".join([f"{self.name}: {self.bytes / 2**20:.1f} MiB of packed weights", *lines])
 
 
-class Report(_drop_in.Report):
+class FullReport(Report):
     """The drop-in's calls of each op, and in `models` what `optimize` did."""
 
     models: list[ModelReport]
@@ -75,7 +76,7 @@ def _report_on(model: nn.Module, reset: bool) -> ModelReport:
         try:
             if isinstance(forward, Replacement):
                 forward.current()
-            result.replaced[name] = _drop_in.Calls(forward.ran, Counter(forward.reasons))
+            result.replaced[name] = Calls(forward.ran, Counter(forward.reasons))
         except Unfit as unfit:
             result.left[name] = str(unfit)
         if reset:
@@ -83,16 +84,16 @@ def _report_on(model: nn.Module, reset: bool) -> ModelReport:
     return result
 
 
-def report(model: nn.Module | None = None, *, reset: bool = False) -> Report:
+def report(model: nn.Module | None = None, *, reset: bool = False) -> FullReport:
     """What ran on Tilewright's kernels, what did not, and why. It prints as tables.
 
-    It maps each op of the drop-in that was called to `.ran`, `.fell_back` and `.reasons`. Its
-    `.models` tell what `optimize` did to each model that is alive, or only to `model`. `reset`
-    zeroes the counts.
+    It maps each op of the drop-in that was called to `.ran`, `.fell_back`, `.reasons` and
+    `.messages`. Its `.models` tell what `optimize` did to each model that is alive, or only to
+    `model`. `reset` zeroes the counts.
     """
     if model is not None and model not in LEFT:
         raise ValueError("report: model must have been given to optimize")
-    result = Report(_drop_in.report(reset=reset) if model is None else {})
+    result = FullReport(_drop_in.report(reset=reset) if model is None else {})
     result.models = [_report_on(each, reset) for each in (list(LEFT) if model is None else [model])]
     return result
 
