@@ -1,11 +1,15 @@
 """`optimize` on pretrained models, through the interfaces that users call."""
 
+import json
+
 import pytest
 import torch
 import transformers
 from sentence_transformers import SentenceTransformer
 
 import tilewright as tw
+from tilewright._cli import main
+from tilewright.bench import engines
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCES = [
@@ -55,3 +59,22 @@ def test_sentence_transformers():
     ours = tw.torch.optimize(model, "q8_0").encode(SENTENCES)
     assert (ours * exact).sum(1).min() > 0.999
     assert ran_only_ours(model)
+
+
+def test_the_benchmark_gives_llama_cpp_the_same_model():
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(**sizes, **heads, rms_norm_eps=1e-5, initializer_range=0.15)
+    model, prompt = transformers.LlamaForCausalLM(config), list(range(20))
+    exact = model(torch.tensor([prompt])).logits[0].detach()
+    logits = torch.from_numpy(engines.LlamaCpp(model, prompt, 4).logits())
+    assert (logits - exact).norm() < 0.05 * exact.norm()
+
+
+def test_the_benchmark_measures_speed_and_accuracy(tmp_path):
+    path = tmp_path / "r.json"
+    match = "--match=sentences optimize beside other"
+    assert main(["bench", "models", match, f"--json={path}"]) == 0
+    (result,) = json.loads(path.read_text())["results"]
+    assert result["fastest_peer"] == "ONNX Runtime, int8"
+    assert result["note"].startswith("least cosine 0.999")

@@ -56,6 +56,8 @@ class Workload:
     """The size of our result, if the call allocates it."""
     ours_in_float32: Callable[[], Contender] | None = None
     """Timed for comparison, but no peer."""
+    note: str = ""
+    """Shown beside the times, such as the accuracy."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from tilewright.bench import (
     models,
     own_shapes,
     packed,
+    pretrained,
     quantised_matmul,
     report,
     rows,
@@ -102,6 +103,9 @@ def _cpu_cases(families: Collection[str], arguments: argparse.Namespace) -> list
     # Beside a product's shape, such a family only says which weights are meant.
     replaced = {case.family for case in shapes}
     cases = [case for family in families if family not in replaced for case in FAMILIES[family]()]
+    # These download models, so only the family's name asks for them.
+    if "models" in arguments.families and not arguments.quick:
+        cases += pretrained.cases()
     return [case for case in cases if case.quick or not arguments.quick] + shapes
 
 

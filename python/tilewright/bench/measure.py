@@ -54,6 +54,7 @@ class Result:
     times_our_float32: float | None = None
     apart: str | None = None
     """Why the case says little about kernels and is left out of the mean, if it is."""
+    note: str = ""
 
 
 @cache
@@ -153,6 +154,7 @@ def measure(case: Case, rounds: int, briefly: bool = False) -> Result:
     return replace(
         result,
         group=case.group,
+        note=workload.note,
         times_our_float32=median(in_float32) if in_float32 else None,
         apart="result pool" if workload.fresh_bytes >= SMALLEST_POOLED_RESULT else result.apart,
     )

@@ -119,4 +119,5 @@ def cases() -> Iterator[Case]:
     ):
         name = f"{model}, " + (f"a token after {context}" if context else f"prompt of {rows}")
         for dtype in dtypes:
-            yield Case("models", name, dtype, partial(_prepare, model, rows, context, dtype))
+            prepare = partial(_prepare, model, rows, context, dtype)
+            yield Case("models", name, dtype, prepare, group="the drop-in")

@@ -43,7 +43,7 @@ def _cells(result: Result) -> list[str]:
         f"{result.rate:.3g} {result.unit}",
         share + (", cached" if result.fits_in_cache else ""),
     ]
-    note = f"apart: {result.apart}" if result.apart else ""
+    note = f"apart: {result.apart}" if result.apart else result.note
     if result.times_our_float32:
         note = f"{result.times_our_float32:.2f} times our fp32 {note}".strip()
     if result.fastest_peer is None:
