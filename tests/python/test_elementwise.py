@@ -38,9 +38,9 @@ def assert_like_pytorch(name, *operands):
     tolerance = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-6}.get(
         expected.dtype, 1e-12
     )
-    assert_close(
-        getattr(tw, name)(*operands), expected, rtol=tolerance, atol=tolerance, equal_nan=True
-    )
+    # Both compute half precision in float32, so cancellation costs no more than it does there.
+    result = getattr(tw, name)(*operands)
+    assert_close(result, expected, rtol=tolerance, atol=min(tolerance, 2e-6), equal_nan=True)
 
 
 @pytest.mark.parametrize("name", UNARY)

@@ -75,6 +75,8 @@ def test_a_value_that_is_not_finite_does_not_become_finite(name, value):
     values[0, 77] = value
     decoded = tw.cast(tw.cast(values, name), "float32")
     assert not np.isfinite(decoded[0, 77])
+    product = tw.linear(np.full(256, 1e-3, np.float32), tw.cast(values, name))
+    assert np.isfinite(product).tolist() == [False, True]
     np.testing.assert_allclose(decoded[1], 1, rtol=0.01)
 
 

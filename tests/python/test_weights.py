@@ -129,6 +129,13 @@ def test_a_vocabulary_that_is_no_multiple_of_anything(name):
     assert torch.equal(tw.index_select(packed, 0, index), tw.cast(weights, "float32")[index])
 
 
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 40, 256), (8, 8, 8), (64, 600, 600), (300, 2, 4)])
+def test_float64_weights_round_to_infinity(m, n, k):
+    weight = np.zeros((n, k))
+    weight[0, 0] = 1e300
+    assert tw.linear(np.full((m, k), 0.5, np.float32), weight)[0, :2].tolist() == [np.inf, 0]
+
+
 def test_packed_weights_stay_in_memory():
     weight = np.arange(99 * 7, dtype=np.float16).reshape(99, 7)
     packed = tw.pack(weight)

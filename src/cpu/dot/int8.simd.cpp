@@ -52,7 +52,10 @@ struct StoredPanelBlock {
     return Unit::weights(Format::codes(block, group, step));
   }
   TW_INLINE static F32 scale(BlockLanes block, unsigned group) {
-    return Format::scale(block, group);
+    const F32 scale = Format::scale(block, group);
+    if constexpr (requires { Format::kScaleOfNan; })
+      return scale == Format::kScaleOfNan ? splat(NAN) : scale;
+    return scale;
   }
   TW_INLINE static F32 offset(BlockLanes block, unsigned group) {
     const F32 minimum = Format::minimum(block, group);

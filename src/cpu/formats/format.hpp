@@ -8,6 +8,7 @@
 //   kCodes                 how codes become values
 //   codes(block, group, step)   the codes of values 4·step to 4·step + 3 of a group
 //   scale(block, group), and minimum(block, group) if kCodes says so
+//   kScaleOfNan            optional: a scale that makes a product NaN
 //   encode(values, block)  writes one block
 //   load(block, at)        optional: kLanes values of one block, so that attention reads in place
 #pragma once

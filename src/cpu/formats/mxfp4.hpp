@@ -9,6 +9,7 @@ template <>
 struct BlockFormat<DType::mxfp4> {
   static constexpr int kWordsAt = 1;
   static constexpr Codes kCodes{.middle = 12, .reach = 12};
+  static constexpr float kScaleOfNan = 0x1p127F;  // The byte 255.
   // Twice the floats, which makes them whole. The scale is 2^(byte - 128) to match.
   static constexpr std::array kLevels{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
@@ -26,7 +27,7 @@ struct BlockFormat<DType::mxfp4> {
   static void encode(const float* values, std::byte* block) {
     const float largest = largest_magnitude(values, 32);
     std::int32_t codes[32];
-    // The format has no NaN, so such a block gets the largest values, which overflow float32.
+    // ggml decodes no scale as NaN, so such a block also gets codes that overflow float32.
     int byte = 255;
     std::ranges::fill(codes, 7);
     if (std::isfinite(largest)) {

@@ -16,6 +16,8 @@ struct Rows {
   int64_t columns;
   int64_t column_stride;
   DType dtype;  // Floating-point, boolean or quantised; the stride is then from block to block.
+  // Whether a finite float64 stays finite: a bias of -1e308 must not turn into a mask.
+  bool saturates = true;
 
   bool is_dense() const { return column_stride == size_of(dtype) || columns == 1; }
 };
@@ -30,7 +32,7 @@ void load_bf16_pairs(const Rows& rows, float* tile, int64_t stride);
 void store_row(const float* values, float factor, int64_t count, std::byte* row,
                int64_t column_stride, DType dtype);
 
-// Gives the rows of a matrix to one of the two loaders above.
+// Gives the rows of a matrix to one of the two loaders above. Float64 is simply rounded.
 void load_rows(const Matrix& matrix, Extent extent, FloatRows tile,
                void (*load)(const Rows&, float*, int64_t) = load_rows);
 

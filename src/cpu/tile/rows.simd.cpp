@@ -77,14 +77,15 @@ void load_typed(const Rows& rows, float* tile, int64_t stride) {
   }
 }
 
-// A finite value stays finite: a bias of -1e308 must not turn into a mask.
 void load_float64(const Rows& rows, float* tile, int64_t stride) {
   for (int64_t row = 0; row < rows.count; ++row, tile += stride) {
     store(tile + round_down(rows.columns - 1, kLanes), F32{});
     for (int64_t at = 0; at < rows.columns; ++at) {
       const auto value = read_as<double>(rows.base + rows.offsets[row] + at * rows.column_stride);
       const auto narrow = static_cast<float>(value);
-      tile[at] = std::isfinite(value) ? std::clamp(narrow, kLowestFloat, -kLowestFloat) : narrow;
+      tile[at] = rows.saturates && std::isfinite(value)
+                     ? std::clamp(narrow, kLowestFloat, -kLowestFloat)
+                     : narrow;
     }
   }
 }
@@ -164,7 +165,7 @@ void load_rows(const Matrix& matrix, Extent extent, FloatRows tile,
   for (int64_t first = 0; first < extent.rows; first += kListed) {
     const int64_t count = std::min(kListed, extent.rows - first);
     for (int64_t row = 0; row < count; ++row) offsets[row] = (first + row) * matrix.row_stride;
-    load({matrix.data, offsets, count, extent.columns, matrix.column_stride, matrix.dtype},
+    load({matrix.data, offsets, count, extent.columns, matrix.column_stride, matrix.dtype, false},
          tile[first], tile.stride);
   }
 }

@@ -48,8 +48,12 @@ inline constexpr bool kByteDotsAreSigned = true;
 
 // Assembly, because the intrinsic would need a whole target of its own for one instruction.
 TW_INLINE I32 dot_bytes(U32 weights, U32 x, I32 sum) {
+#ifdef __ARM_FEATURE_DOTPROD  // The directive below would take features from such a build.
+  return vdotq_s32(sum, bit_cast<int8x16_t>(weights), bit_cast<int8x16_t>(x));
+#else
   asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(weights), "w"(x));
   return sum;
+#endif
 }
 
 TW_INLINE I32 add_pairs(I16 pairs) { return vpaddlq_s16(pairs); }
