@@ -72,4 +72,6 @@ inline __m256i to_half(__m512 value) {
 #define _mm512_cvtph_ps emulated::from_half
 #define _mm512_maskz_cvtps_ph(all_lanes, value, to_nearest) emulated::to_half(value)
 #define _mm512_stream_si512 _mm512_store_si512
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives its alias four arguments.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 // NOLINTEND(bugprone-reserved-identifier,bugprone-signed-char-misuse)
