@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,6 +123,38 @@ def test_the_cache_grows_in_place_and_past_its_room(kind):
     close(torch.cat(logits, 1), stock(tokens).logits)
     assert len(places) <= 2
     assert calls(ours).ran == 280
+
+
+def test_a_pickled_cache_holds_its_own_slots_and_nothing_else():
+    ours, stock = pair()
+    cache = transformers.DynamicCache(config=ours.config)
+    ours(TOKENS[:, :-1], cache=cache)
+    saved = pickle.dumps(cache)
+    shown = [each for layer in cache.layers for each in (layer.keys, layer.values)]
+    room = 300 / shown[0].shape[2]
+    assert len(saved) < room * sum(each.nbytes for each in shown) + 20_000
+    for each in shown:
+        whole = each.new_empty(0).set_(each.untyped_storage())
+        assert whole.count_nonzero() == each.count_nonzero()
+    close(ours(TOKENS[:, -1:], cache=pickle.loads(saved)).logits, stock(TOKENS).logits[:, -1:])
+
+
+def test_gemma_3_ignores_its_softcap_as_its_own_code_does():
+    ours, stock = pair("gemma3_text", attn_logit_softcapping=0.5)
+    close(ours(TOKENS).logits, stock(TOKENS).logits)
+    assert calls(ours).ran == 1
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "bert"])
+def test_a_backward_pass_to_one_input_or_parameter_raises_too(kind):
+    model = pair(kind)[0].base_model
+    embeds = torch.randn(1, 4, model.config.hidden_size, requires_grad=True)
+    norm = [each for name, each in model.named_parameters() if "norm" in name.lower()][-1]
+    for target in (embeds, norm):
+        with torch.enable_grad():
+            loss = model(inputs_embeds=embeds)[0].sum() + target.sum()
+        with pytest.raises(RuntimeError, match="packed weights have no gradient"):
+            torch.autograd.grad(loss, target)
 
 
 def test_keys_that_were_handed_out_never_change():

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import pickle
 import weakref
 from itertools import pairwise
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -191,3 +193,26 @@ def test_long_work_shows_its_progress(capsys, monkeypatch):
     monkeypatch.setattr(report.Progress, "PATIENCE", 0)
     tw.torch.optimize(mlp(8, 8, 8))
     assert "packed 50% of the weights" in capsys.readouterr().err
+
+
+def test_an_array_of_a_weight_refuses_writes():
+    with pytest.raises(ValueError, match="read-only"):
+        pair(nn.Linear(8, 6))[0].weight.detach().numpy()[...] = 0
+
+
+def test_a_model_can_be_shared_with_other_processes():
+    ours, stock = pair(mlp(8, 8, 8))
+    received = pickle.loads(ForkingPickler.dumps(ours.share_memory()))
+    x = torch.randn(3, 8)
+    assert_close(received(x), stock(x))
+    assert len(summary(ours).packed) == 2
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_weights_can_be_loaded_in_inference_mode(is_frozen):
+    ours, other, x = pair(mlp(8, 8, 8))[0], mlp(8, 8, 8), torch.randn(8)
+    ours.requires_grad_(not is_frozen)
+    with torch.inference_mode(), pytest.warns(UserWarning, match="no longer packed"):
+        ours.load_state_dict(other.state_dict())
+    assert_close(ours(x), other(x))
+    assert not ours[0].weight.is_inference()

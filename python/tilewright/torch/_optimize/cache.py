@@ -5,6 +5,8 @@ view has shown are never written again, so the views act as the tensors that `ca
 If anything else replaces them, as beam search and `crop` do, they are copied to a new block.
 """
 
+import math
+import mmap
 from operator import is_
 from typing import Any
 
@@ -41,6 +43,12 @@ def held_by(layers: list[Any]) -> list[Any]:
     return [each for layer in layers for each in (layer.keys, layer.values)]
 
 
+def _untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Spare slots take no memory until they are used, and a saved cache shows nothing in them."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
+
+
 class Store:
     """The keys and values of cache layers that have one window, as pages for our kernels."""
 
@@ -66,13 +74,12 @@ class Store:
         # With the heads outermost, the slots of all sequences are evenly spaced.
         shape = (2 * len(layers), heads, batch, self._capacity, size)
         with torch.inference_mode(False):
-            self._block = torch.empty(shape, dtype=dtype, device="cpu")
-            self._by_sequence = self._block.transpose(1, 2)
+            self._block = _untouched_zeros(shape, dtype)
+            # Each gets a storage of its own, since pickling a view writes all of its storage.
+            self._parts = [torch.from_dlpack(part) for part in self._block.transpose(1, 2)]
         if self._past:
-            for each, place in zip(
-                self._shown, self._by_sequence[..., : self._used, :], strict=True
-            ):
-                place.copy_(each.detach())
+            for each, part in zip(self._shown, self._parts, strict=True):
+                part[:, :, : self._used].copy_(each.detach())
         self.lengths = np.zeros(batch, np.int32)
         self._slots = np.zeros((batch, self._capacity), np.int32)
         self._whole_pages = np.arange(batch, dtype=np.int32)[:, None]
@@ -106,8 +113,6 @@ class Store:
         self.lengths[:] = real.sum(1)
         first_slots = self._whole_pages * self._capacity
         self._slots[:, :end] = np.argsort(~real, kind="stable") + first_slots
-        if not real[:, -more:].all():
-            self._block[..., self._used : end, :] = 0  # Other code may multiply these by zero.
 
     def show(self, more: int) -> None:
         """Hands the layers their longer views."""
@@ -116,11 +121,11 @@ class Store:
         if self._window and not getattr(first, "record_past", False):
             self._held = min(self._held, max(self._window - 1, 1))
         with torch._C._AutoDispatchBelowADInplaceOrView():  # Tracking a view doubles its cost.
-            shown = self._by_sequence.narrow(3, self._used - self._held, self._held).unbind()
+            shown = [part.narrow(2, self._used - self._held, self._held) for part in self._parts]
         for layer, keys, values in zip(self._layers, shown[::2], shown[1::2], strict=True):
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
             if self._window:
                 layer.cumulative_length = self._past
-        self._shown = list(shown)
+        self._shown = shown

@@ -64,4 +64,4 @@ class Experts(Forward):
         wants_gradient = torch.is_grad_enabled() and not weights[0].requires_grad
         if wants_gradient and any(each.requires_grad for each in (x, shares, weights[1])):
             raise Unfit("a gradient is wanted")
-        return without_gradient(lambda: self._run(packed, x, chosen, shares), weights[0])
+        return without_gradient(lambda: self._run(packed, x, chosen, shares), *weights, x, shares)

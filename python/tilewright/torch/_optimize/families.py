@@ -112,6 +112,12 @@ def mistral(layer: Any) -> Block:
     return block
 
 
+def gemma3(layer: Any) -> Block:
+    block = llama(layer)
+    block.attention.softcap = None  # Its attention stores one, and never applies it.
+    return block
+
+
 def gpt2(layer: Any) -> Block:
     own, mlp = layer.attn, layer.mlp
     if hasattr(layer, "crossattention"):
@@ -176,7 +182,7 @@ DECODERS: dict[str, Reader] = {
     "qwen3_moe.Qwen3MoeModel": llama,
     "gemma.GemmaModel": llama,
     "gemma2.Gemma2Model": llama,
-    "gemma3.Gemma3TextModel": llama,
+    "gemma3.Gemma3TextModel": gemma3,
     "gpt2.GPT2Model": gpt2,
 }
 ENCODERS: dict[str, Reader] = {

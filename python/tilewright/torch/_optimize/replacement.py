@@ -120,11 +120,13 @@ class Stack(ABC):
 
     def compute(self, run: Callable[[], Tensor], *inputs: Tensor | None) -> Tensor:
         """Calls `run`, unless a gradient is wanted that the module's own code can give."""
-        if torch.is_grad_enabled() and not self.weight.requires_grad:
-            sources = (*inputs, *self.module.parameters())
-            if any(each is not None and each.requires_grad for each in sources):
-                raise Unfit("a gradient is wanted")
-        return without_gradient(run, self.weight)
+        if not torch.is_grad_enabled():
+            return run()
+        sources = (*inputs, *self.module.parameters())
+        wanted = [each for each in sources if each is not None and each.requires_grad]
+        if wanted and not self.weight.requires_grad:
+            raise Unfit("a gradient is wanted")
+        return without_gradient(run, *wanted)
 
 
 def _twin_of(module: nn.Module, shared: list[nn.Module]) -> nn.Module:

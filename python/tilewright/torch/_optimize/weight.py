@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -136,6 +137,7 @@ class PackedWeight(Tensor):
         )
         PackedWeight.turned += 1
         with torch.inference_mode(False):
+            values = values.clone() if values.is_inference() else values
             torch.utils.swap_tensors(self, nn.Parameter(values.detach(), self.requires_grad))
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
@@ -163,8 +165,13 @@ class PackedWeight(Tensor):
             elif args and isinstance(first := args[0], PackedWeight):
                 if func == _SET_DATA:
                     return _set_data(*args)
+                if func is Tensor.share_memory_:  # Another process gets the values by pickling.
+                    return first
                 if func in _NEED_MEMORY:
-                    return func(first.unpack(), *args[1:], **kwargs)
+                    result = func(first.unpack(), *args[1:], **kwargs)
+                    if isinstance(result, np.ndarray):
+                        result.flags.writeable = False
+                    return result
                 if first._is_param and _overwrites(func) and not torch.is_grad_enabled():
                     first.become(first.unpack())
             if func == _SET_DATA:
@@ -226,7 +233,7 @@ class _Product(torch.autograd.Function):
 
 class _WithoutGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Tensor], weight: Tensor) -> Tensor:
+    def forward(ctx: Any, compute: Callable[[], Tensor], *_: Tensor) -> Tensor:
         return compute()
 
     @staticmethod
@@ -234,9 +241,9 @@ class _WithoutGradient(torch.autograd.Function):
         raise RuntimeError(NO_GRADIENT)
 
 
-def without_gradient(compute: Callable[[], Tensor], weight: Tensor) -> Tensor:
-    """The result of `compute`. A backward pass through it raises if `weight` wants a gradient."""
-    return _WithoutGradient.apply(compute, weight) if torch.is_grad_enabled() else compute()
+def without_gradient(compute: Callable[[], Tensor], *sources: Tensor) -> Tensor:
+    """The result of `compute`. A backward pass from it to any of its `sources` raises."""
+    return _WithoutGradient.apply(compute, *sources) if torch.is_grad_enabled() else compute()
 
 
 def _product(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
@@ -295,7 +302,7 @@ def _aten_addmm(bias: Any, a: Any, b: Any, **others: Any) -> Any:
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _NEED_MEMORY = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
-_METADATA_ONLY = ("requires_grad_", "share_memory_", "detach_")
+_METADATA_ONLY = ("requires_grad_", "detach_")
 _SHORTCUTS: dict[Any, Callable[..., Tensor | None]] = {
     F.linear: _linear,
     torch.addmm: _addmm,
