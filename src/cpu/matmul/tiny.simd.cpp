@@ -81,7 +81,8 @@ class SideBySide {
   // Calls visit(tensor, tile, extent) on planes of elements by entries that cover an operand.
   template <class Visitor>
   void for_each_run(const Entries& operand, int64_t count, float* tile, Visitor visit) const {
-    const auto [rows, columns] = operand.extent;
+    const int64_t rows = operand.extent.rows;
+    const int64_t columns = operand.extent.columns;
     const Matrix& first = operand.first;
     const auto visit_run = [&](int64_t row, int64_t column, int64_t length, int64_t stride,
                                int64_t step) {
