@@ -125,3 +125,10 @@ def test_a_second_derivative_is_refused():
     (gradient,) = torch.autograd.grad(tw.attention(q, q, q).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="autograd formula"):
         gradient.sum().backward()
+
+
+def test_a_key_with_all_the_weight_gives_the_scores_no_gradient():
+    q, k, v = (torch.randn(2, rows, 72, requires_grad=True) for rows in (70, 1, 1))
+    tw.attention(q, k, v).backward(torch.randn(2, 70, 72))
+    assert not q.grad.any()
+    assert not k.grad.any()

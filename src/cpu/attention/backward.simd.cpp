@@ -155,20 +155,24 @@ class Backward {
     if (!is_lse_useful) repeat_softmax();
   }
 
+  // They are summed in the order of V·dOᵀ. Where one key has all the weight, the two then cancel.
   void compute_deltas() {
     const QueryRows& grad_out = buffers_.grad_out;
     const Operand grad_lse = whole_.grad_lse ? sequence_.in_rows(*whole_.grad_lse) : Operand{};
-    for (int64_t first = 0; first < count_; first += kKeyBlock) {
-      const Range some = intersect({0, count_}, {first, first + kKeyBlock});
+    for (int64_t first = 0; first < count_; first += kLanes) {
+      const Range some = intersect({0, count_}, {first, first + kLanes});
       load_query_rows(sequence_.out, some, problem_.dv, buffers_.v, grad_out.stride);
-      for (int64_t i = some.begin; i < some.end; ++i) {
-        F32 sum{};
-        for (int64_t at = 0; at < problem_.dv; at += kLanes) {
-          sum = fma(load(grad_out.rows + i * grad_out.stride + at),
-                    load(buffers_.v + (i - first) * grad_out.stride + at), sum);
-        }
-        deltas_[i] = reduce_sum(sum) - (grad_lse ? grad_lse.number(queries_[i]) : 0);
+      const float* grads = grad_out.tile(round_down(first, kTileWidth)) + first % kTileWidth;
+      F32 sum{};
+      for (int64_t at = 0; at < problem_.dv; at += kLanes) {
+        const int64_t columns = std::min<int64_t>(kLanes, problem_.dv - at);
+        float turned[kLanes][kLanes];
+        transpose_tile(buffers_.v + at, grad_out.stride, some.size(), columns, turned[0], kLanes);
+        for (int64_t i = 0; i < columns; ++i)
+          sum = fma(load(turned[i]), load(grads + (at + i) * kTileWidth), sum);
       }
+      for (int64_t i = some.begin; i < some.end; ++i)
+        deltas_[i] = sum[i - first] - (grad_lse ? grad_lse.number(queries_[i]) : 0);
     }
   }
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from tilewright.torch._optimize.block import Attention
 from tilewright.torch._optimize.packing import Unfit
@@ -76,7 +77,7 @@ class Store:
         with torch.inference_mode(False):
             self._block = _untouched_zeros(shape, dtype)
             # Each gets a storage of its own, since pickling a view writes all of its storage.
-            self._parts = [torch.from_dlpack(part) for part in self._block.transpose(1, 2)]
+            self._parts = [from_dlpack(part) for part in self._block.transpose(1, 2)]
         if self._past:
             for each, part in zip(self._shown, self._parts, strict=True):
                 part[:, :, : self._used].copy_(each.detach())
