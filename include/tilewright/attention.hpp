@@ -18,6 +18,11 @@ enum class Causal : std::uint8_t {
   top_left,      ///< The first query sees the first key alone, as with PyTorch's is_causal.
 };
 
+enum class Precision : std::uint8_t {
+  exact,
+  fast,  ///< q, k, v and the weights may be rounded to bfloat16's accuracy. Sums stay in 32 bits.
+};
+
 /// How many keys a query sees before and after its own position. Empty is unbounded.
 struct Window {
   std::optional<std::int64_t> left{};
@@ -45,6 +50,8 @@ struct AttentionOptions {
   std::optional<TensorView> q_offsets{};
   std::optional<TensorView> kv_offsets{};
   std::optional<TensorView> page_table{};
+
+  Precision precision = Precision::exact;
 };
 
 /// The shape of attention's result: [..., heads, rows, dv], or [tokens, heads, dv] if q is packed.
@@ -95,6 +102,7 @@ struct AttentionGradients {
 };
 
 /// The gradients of the call attention(q, k, v, out, options), whose options.lse is an input here.
+/// Its precision must have been exact.
 void attention_backward(const TensorView& grad_out, const TensorView& q, const TensorView& k,
                         const TensorView& v, const TensorView& out,
                         const AttentionGradients& gradients, const AttentionOptions& options,

@@ -33,6 +33,8 @@ AttentionOptions read_options(Call& call, nb::handle given) {
       options.first_position = call.integer(name, value);
     } else if (name == "causal") {
       options.causal = call.choice<Causal>(name, value, {"", "bottom_right", "top_left"});
+    } else if (name == "precision") {
+      options.precision = call.choice<Precision>(name, value, {"exact", "fast"});
     } else {
       call.fail<TypeError>("there is no option named ", name);
     }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 from tilewright._arguments import T, Tensor
-from tilewright._attention_options import Causal, Window, attention_options
+from tilewright._attention_options import Causal, Precision, Window, attention_options
 from tilewright._dispatch import native
 from tilewright._quantized import Quantized
 
@@ -25,6 +25,7 @@ def attention(
     sinks: Tensor | Sequence[float] | None = ...,
     kv_lengths: Tensor | Sequence[int] | None = ...,
     first_position: int | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[False] = ...,
     out: T | None = ...,
 ) -> T: ...
@@ -44,6 +45,7 @@ def attention(
     sinks: Tensor | Sequence[float] | None = ...,
     kv_lengths: Tensor | Sequence[int] | None = ...,
     first_position: int | None = ...,
+    precision: Precision = ...,
     return_lse: Literal[True],
     out: T | None = ...,
 ) -> tuple[T, T]: ...
@@ -62,6 +64,7 @@ def attention(
     sinks: Tensor | Sequence[float] | None = None,
     kv_lengths: Tensor | Sequence[int] | None = None,
     first_position: int | None = None,
+    precision: Precision = "exact",
     return_lse: bool = False,
     out: T | None = None,
 ) -> Any:
@@ -87,6 +90,8 @@ def attention(
         kv_lengths: The keys in use for each batch entry. What lies past them is never read.
         first_position: The key at which the first query sits. By default that is the keys in use
             less the rows, or 0 if `causal` is "top_left".
+        precision: "fast" lets q, k, v and the softmax's weights be rounded to bfloat16's accuracy,
+            where that is faster. A call that autograd records stays exact.
         return_lse: Also return each row's natural log-sum-exp, float32, [..., heads, rows].
         out: Where to put the result.
 
@@ -94,8 +99,9 @@ def attention(
         [..., heads, rows, dv] in q's dtype, or that and the log-sum-exp.
     """
     options = attention_options(
-        scale, bias, mask, causal, window, softcap, alibi_slopes, sinks, kv_lengths, first_position
-    )
+        scale, bias, mask, causal, window, softcap, alibi_slopes, sinks, kv_lengths, first_position,
+        precision,
+    )  # fmt: skip
     return native(q).attention(q, k, v, options, bool(return_lse), out)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 
-from tilewright._arguments import Tensor
+from tilewright._arguments import Tensor, choice
 
 Causal = bool | Literal["bottom_right", "top_left"]
+Precision = Literal["exact", "fast"]
 Window = tuple[int | None, int | None]
 Integers = Tensor | Sequence[int]
 
@@ -29,6 +30,7 @@ class ScoreOptions(TypedDict, total=False):
     alibi_slopes: Tensor | Sequence[float] | None
     sinks: Tensor | Sequence[float] | None
     first_position: int | None
+    precision: Precision
 
 
 class AllOptions(ScoreOptions, total=False):
@@ -72,6 +74,7 @@ def attention_options(
     sinks: object = None,
     kv_lengths: object = None,
     first_position: object = None,
+    precision: object = "exact",
     q_offsets: object = None,
     kv_offsets: object = None,
     page_table: object = None,
@@ -95,4 +98,7 @@ def attention_options(
         options["causal"] = _causal_name(causal)
     if window is not None:
         options["left"], options["right"] = _window_sides(window)
+    if precision != "exact":
+        choice("attention", "precision", precision, ("exact", "fast"))
+        options["precision"] = precision
     return options

@@ -49,7 +49,8 @@ def attention_backward(
         out, lse: The call's results, with `return_lse=True`.
         grad_lse: The gradient of lse, if the loss depends on it.
         wanted: The gradients to compute, among "q", "k", "v", "bias" and "sinks".
-        options: The call's options, with its offsets or page table if it had any.
+        options: The call's options, with its offsets or page table if it had any. Its precision
+            must have been exact.
     """
     for name in wanted:
         choice("attention_backward", "wanted", name, _NAMES)

@@ -37,9 +37,13 @@ void check_large_shapes(Harness& harness) {
   }
 }
 
-void check_special_rows(Harness& harness, DType dtype, int64_t rows) {
+void check_special_rows(Harness& harness, DType dtype, int64_t rows, Precision precision) {
   const AttentionShape shape{{1}, 2, 2, rows, 150, 64, 64};
-  const auto make = [&] { return AttentionCase(harness, shape, dtype, Layout::contiguous); };
+  const auto make = [&] {
+    AttentionCase test(harness, shape, dtype, Layout::contiguous);
+    test.options.precision = precision;
+    return test;
+  };
   const auto per_score = [&](DType type, auto value_at) {
     return harness.tensor(type, {rows, shape.keys}).fill(value_at);
   };
@@ -101,6 +105,20 @@ void check_special_rows(Harness& harness, DType dtype, int64_t rows) {
   }
 }
 
+void check_fast_precision(Harness& harness) {
+  // No GPU has another kernel for it.
+  const bool is_cpu = harness.device() == Device{};
+  for (int i = 0; i < harness.cases(is_cpu ? 90 : 5); ++i) {
+    AttentionCase test = AttentionCase::random(harness, kNarrowFloats[i % kNarrowFloats.size()]);
+    test.options.precision = Precision::fast;
+    test.check("random options");
+  }
+  if (!is_cpu) return;
+  for (const DType dtype : {DType::f32, DType::f16}) {
+    check_special_rows(harness, dtype, 53, Precision::fast);
+  }
+}
+
 void check_storage(Harness& harness, DType dtype) {
   AttentionCase cache(harness, {{4}, 8, 8, 1, 128, 64, 64}, dtype);
   cache.set_lengths(harness.tensor(DType::i32, {4}).fill([](const Dims& at) {
@@ -148,12 +166,14 @@ void check_merges(Harness& harness) {
 
 void check_attention(Harness& harness) {
   for (const DType dtype : kNarrowFloats) {
-    for (const int64_t rows : {1, 6, 53}) check_special_rows(harness, dtype, rows);
+    for (const int64_t rows : {1, 6, 53})
+      check_special_rows(harness, dtype, rows, Precision::exact);
     check_storage(harness, dtype);
   }
   check_large_shapes(harness);
   check_random_options(harness);
   check_merges(harness);
+  check_fast_precision(harness);
 }
 
 }  // namespace tilewright::conformance

@@ -6,25 +6,41 @@
 namespace tilewright::conformance {
 namespace {
 
-// Whether the kernel multiplies weights and values in this dtype, on a unit made for that.
-bool rounds_weights(std::string_view kernel, DType dtype) {
-  if (kernel == "attention.prefill.cuda" || kernel == "attention.prefill_matrices.vulkan")
-    return true;
+// Whether the kernel multiplies on a CPU's bfloat16 unit, in a call that allows that.
+bool uses_bf16_unit(std::string_view kernel) {
   // A mixed kernel hands its long sequences to its target's bfloat16 kernel, if there is one.
   constexpr std::string_view kMixed = "attention.mixed.";
   constexpr std::string_view kBf16 = "attention.prefill_bf16.";
-  if (dtype != DType::bf16 || !kernel.starts_with(kMixed)) return kernel.starts_with(kBf16);
+  if (!kernel.starts_with(kMixed)) return kernel.starts_with(kBf16);
   return std::ranges::count(kernels(Device{}), concat(kBf16, kernel.substr(kMixed.size()))) > 0;
 }
 
+// Whether the kernel multiplies weights and values in this dtype, on a unit made for that.
+bool rounds_weights(std::string_view kernel, DType dtype) {
+  return kernel == "attention.prefill.cuda" || kernel == "attention.prefill_matrices.vulkan" ||
+         (dtype == DType::bf16 && uses_bf16_unit(kernel));
+}
+
+// Twice the most that rounding to bfloat16 does to a product of two values within ±2. In a score,
+// such errors partly cancel, and the scale shrinks them.
+constexpr double kRoundedScoreError = 0x1p-5;
+
 }  // namespace
 
-Expectation expect_attention(const GuardedTensor& out, const TensorView& expected) {
-  const auto tolerance_of = [dtype = out.view().dtype](std::string_view kernel) {
+std::vector<Expectation> expect_attention(Expectation out, Expectation lse, Precision precision) {
+  const DType dtype = out.output.view().dtype;
+  const auto rounds_operands = [precision](std::string_view kernel) {
+    return precision == Precision::fast && uses_bf16_unit(kernel);
+  };
+  out.tolerance_of = [=](std::string_view kernel) {
     const double rounding = rounding_error(dtype);
+    if (rounds_operands(kernel)) return Tolerance{kRoundedScoreError, rounding};
     return Tolerance{rounds_weights(kernel, dtype) ? rounding : 1e-5, rounding};
   };
-  return {.output = out, .expected = expected, .tolerance_of = tolerance_of};
+  lse.tolerance_of = [=](std::string_view kernel) {
+    return rounds_operands(kernel) ? Tolerance{kRoundedScoreError, 1e-6} : kLseTolerance;
+  };
+  return {out, lse};
 }
 
 AttentionCase::AttentionCase(Harness& harness, const AttentionShape& sizes, DType dtype,
@@ -122,6 +138,7 @@ std::string AttentionCase::describe(std::string_view name) const {
   note(options.sinks.has_value(), " sinks");
   note(options.first_position.has_value(), " first_position");
   note(options.kv_lengths.has_value(), " kv_lengths");
+  note(options.precision == Precision::fast, " fast");
   return text;
 }
 
@@ -136,7 +153,7 @@ void AttentionCase::check(std::string_view name, std::optional<GuardedTensor> ou
   reference::attention(q, k, v, expected, options);
   options.lse = lse;
   harness_.check("attention", describe(name),
-                 {expect_attention(*out, expected), {lse, expected_lse, kLseTolerance}},
+                 expect_attention({*out, expected}, {lse, expected_lse}, options.precision),
                  [&](Context& context) { attention(q, k, v, *out, options, context); });
 }
 

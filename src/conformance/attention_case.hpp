@@ -43,8 +43,8 @@ class AttentionCase {
   std::vector<GuardedTensor> kept_;
 };
 
-// For an output within ±1. Only the kernels that round the softmax's weights get room for that.
-Expectation expect_attention(const GuardedTensor& out, const TensorView& expected);
+// For an output within ±1. Only kernels that round the weights or the operands get room for that.
+std::vector<Expectation> expect_attention(Expectation out, Expectation lse, Precision precision);
 inline constexpr Tolerance kLseTolerance{2e-5, 1e-6};
 
 }  // namespace tilewright::conformance

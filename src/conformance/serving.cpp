@@ -134,7 +134,7 @@ void compute_expected(const AttentionCase& test, const Lengths& rows, const Leng
   }
 }
 
-void check_attention_case(Harness& harness, DType dtype) {
+void check_attention_case(Harness& harness, DType dtype, Precision precision) {
   Random& random = harness.random();
   const bool has_blocks = random.chance(0.4);
   AttentionShape shape;
@@ -147,6 +147,7 @@ void check_attention_case(Harness& harness, DType dtype) {
   shape.dv = has_blocks ? random.pick({32, 64, 160}) : random.between(1, 40);
   AttentionCase test(harness, shape, dtype);
   test.add_random_options(/*with_lengths=*/false);
+  test.options.precision = precision;
   GuardedTensor k = has_blocks ? quantize(harness, test.k) : test.k;
   GuardedTensor v = has_blocks && random.chance(0.8) ? quantize(harness, test.v) : test.v;
 
@@ -186,8 +187,8 @@ void check_attention_case(Harness& harness, DType dtype) {
   harness.check("attention",
                 concat(test.describe(storage), packs_rows ? " packed q" : "",
                        describe(std::array{k.view(), v.view()})),
-                {expect_attention(out, expected),
-                 {lse, select(expected_lse, sizes.size() - 1, 0), kLseTolerance}},
+                expect_attention({out, expected}, {lse, select(expected_lse, sizes.size() - 1, 0)},
+                                 precision),
                 [&](Context& context) { attention(q, k, v, out, options, context); });
 }
 
@@ -234,10 +235,13 @@ void check_append_case(Harness& harness, DType dtype) {
 
 void check_serving(Harness& harness) {
   for (int i = 0; i < harness.cases(150); ++i) {
-    check_attention_case(harness, kNarrowFloats[i % kNarrowFloats.size()]);
+    check_attention_case(harness, kNarrowFloats[i % kNarrowFloats.size()], Precision::exact);
   }
   for (int i = 0; i < harness.cases(45); ++i) {
     check_append_case(harness, kNarrowFloats[i % kNarrowFloats.size()]);
+  }
+  for (int i = 0; i < harness.cases(harness.device() == Device{} ? 45 : 5); ++i) {
+    check_attention_case(harness, kNarrowFloats[i % kNarrowFloats.size()], Precision::fast);
   }
 }
 

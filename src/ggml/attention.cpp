@@ -9,6 +9,7 @@
 #include "core/element.hpp"
 #include "core/view.hpp"
 #include "ggml/claims.hpp"
+#include "ggml/host.hpp"
 #include "ggml/tensors.hpp"
 #include "ggml/weights.hpp"
 #include "ops/attention/plans.hpp"
@@ -95,6 +96,29 @@ void attend_to_listed_rows(Attention call, Context& context) {
   (call.max_bias > 0 ? attend_with_alibi : attend)(call, context);
 }
 
+bool adds_bias(const ggml_tensor& node) {
+  return std::string_view(host.op_name(node.op)) == "ADD" && node.src[1]->op == GGML_OP_NONE;
+}
+
+// Queries from a product with quantised weights already have larger errors than `fast` adds.
+// A bias has none, and may be so large that bfloat16 loses what it is added to.
+Precision precision_for(const ggml_tensor& queries) {
+  constexpr int kMostSteps = 16;  // Views, an adapter, a norm and rotations lie in between.
+  const ggml_tensor* node = &queries;
+  for (int step = 0; step < kMostSteps && node != nullptr; ++step) {
+    if (adds_bias(*node)) break;
+    if (node->op != GGML_OP_MUL_MAT) {
+      node = node->src[0];
+      continue;
+    }
+    const auto weights = view_of(*node->src[0]);
+    if (weights && is_quantized(weights->dtype)) return Precision::fast;
+    // For a quantised cache, a float32 matrix turns the queries.
+    node = node->src[0]->type == GGML_TYPE_F32 ? node->src[1] : nullptr;
+  }
+  return Precision::exact;
+}
+
 Claim claim_attention(Attention call, const ggml_tensor* mask, const ggml_tensor* sinks,
                       const Context& context) {
   const int kv_head_axis = call.options.page_table ? 2 : 1;
@@ -121,6 +145,7 @@ Claim claim_flash_attention(const ggml_tensor& node, const Context& context) {
   Attention call{*view_of(*node.src[0]), *view_of(*node.src[1]), *view_of(*node.src[2]),
                  transpose(*view_of(node), 1, 2)};
   call.options.scale = float_parameter(node, 0);
+  call.options.precision = precision_for(*node.src[0]);
   call.max_bias = float_parameter(node, 1);
   if (const float softcap = float_parameter(node, 2); softcap != 0) call.options.softcap = softcap;
   if (const ggml_tensor* rows = node.src[5]) {
@@ -149,6 +174,7 @@ Claim claim_plain_attention(const ggml_tensor& scores, const ggml_tensor& softma
     return Claim::refused("few queries");
   }
   call.options.scale = float_parameter(softmax, 0);
+  call.options.precision = precision_for(*scores.src[1]);
   return claim_attention(call, softmax.src[1], softmax.src[2], context);
 }
 

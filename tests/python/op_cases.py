@@ -99,6 +99,7 @@ CASES = {
     "attention": [
         lambda x: tw.attention(x, x[:1], x[..., :8], causal=True, window=(2, None), scale=0.5),
         lambda x: tw.attention(x[0, 0], x[:, :1, :2], x[:, :1, :2], sinks=[1], return_lse=True),
+        lambda x: tw.attention(*[x.repeat(1, 1, 8, 1)] * 3, precision="fast"),
         _with_out(lambda x, out: tw.attention(x, x, x, bias=[x[..., :1]], out=out), torch.float32),
     ],
     "attention_varlen": [lambda x: tw.attention_varlen(*[_packed(x)] * 3, *[_offsets(x)] * 2)],

@@ -1,4 +1,5 @@
 import re
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -53,6 +54,62 @@ def test_every_option_at_once():
     assert_close(lse, scores.logsumexp(-1))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_fast_does_no_more_than_round_to_bfloat16(dtype):
+    q, k, v = (x.to(dtype) for x in qkv(70, 301))
+    out, lse = tw.attention(q, k, v, causal=True, precision="fast", return_lse=True)
+    rounds = "bf16" in tw.last_kernel()
+    assert rounds == any("prefill_bf16" in name for name in tw.kernels())
+    seen = (x.bfloat16().float() if rounds else x.float() for x in (q, k, v))
+    expected, expected_lse = tw.attention(*seen, causal=True, return_lse=True)
+    assert_close(lse, expected_lse, rtol=0, atol=2e-4)
+    assert (out - expected).norm() < 2**-9 * expected.norm()
+
+
+def test_fast_keeps_nan_and_the_largest_values():
+    q, k, v = qkv()
+    v[..., -1, 0] = torch.finfo(torch.float32).max
+    v.view(torch.int32)[..., -1, 1:3] = torch.tensor([0x7F800001, 0x7FFFFFFF])  # Two NaNs.
+    out = tw.attention(q, k, v, causal=True, precision="fast")
+    assert out[..., -1, 1:3].isnan().all()
+    assert out[..., :-1, :].isfinite().all()
+    assert out[..., 0].isfinite().all()
+
+
+@torch.no_grad()
+def test_fast_on_a_pretrained_models_queries_keys_and_values(monkeypatch):
+    from transformers import AutoModel, AutoTokenizer
+
+    errors = []
+
+    def compare(q, k, v, *arguments, **options):
+        exact = sdpa(q, k, v, *arguments, **options)
+        fast = tw.attention(q, k, v, causal=True, precision="fast")
+        halved = sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16(), *arguments, **options)
+        errors.append([(result - exact).norm() / exact.norm() for result in (fast, halved)])
+        return exact
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ids = AutoTokenizer.from_pretrained(name)(topics["objects"], return_tensors="pt").input_ids
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", compare)
+    AutoModel.from_pretrained(name, dtype=torch.float32)(ids[:, :512])
+    fast, halved = torch.tensor(errors).T
+    for label, error in (("fast", fast), ("PyTorch in bfloat16", halved)):
+        print(f"{label}: {error.mean():.4f} in the mean, {error.max():.4f} in the worst layer")
+    assert len(errors) == 30
+    assert (fast <= halved).all()
+
+
+def test_gradients_are_those_of_an_exact_call():
+    q, k, v = qkv()
+    q.requires_grad_()
+    fast, exact = (tw.attention(q, k, v, precision=name) for name in ("fast", "exact"))
+    assert torch.autograd.grad(fast.sum(), q)[0].equal(torch.autograd.grad(exact.sum(), q)[0])
+    out, lse = tw.attention(q.detach(), k, v, precision="fast", return_lse=True)
+    with pytest.raises(ValueError, match="must be exact"):
+        tw.attention_backward(out, q.detach(), k, v, out, lse, precision="fast")
+
+
 def test_merging_parts_gives_the_whole():
     q, k, v = qkv()
     cuts = [slice(0, 13), slice(13, 13), slice(13, 50)]
@@ -102,6 +159,8 @@ def test_long_sequences_need_little_memory(run_python):
         ({"v": torch.ones(2, 2, 50, 577)}, ValueError, "head size of 1 to 576, got 577"),
         ({"v": torch.ones(2, 2, 49, 8)}, ValueError, "v must have k's 50 keys"),
         ({"causal": "yes"}, ValueError, "causal must be"),
+        ({"precision": "low"}, ValueError, "precision must be one of ('exact', 'fast'), got 'low'"),
+        ({"precision": None}, ValueError, "precision must be one of"),
         ({"window": 3}, TypeError, "window must be (left, right)"),
         ({"window": (1.5, 0)}, TypeError, "window must be an integer"),
         ({"scale": "big"}, TypeError, "scale must be a plain number"),

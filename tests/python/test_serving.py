@@ -26,16 +26,21 @@ def _threads():
 
 
 @pytest.mark.usefixtures("_threads")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "precision"),
+    [(torch.float32, "exact"), (torch.bfloat16, "exact"), (torch.float16, "fast")],
+    ids=str,
+)
 @pytest.mark.parametrize("page_size", [1, 16])
-def test_a_request_has_the_same_bits_in_any_batch(dtype, page_size):
+def test_a_request_has_the_same_bits_in_any_batch(dtype, precision, page_size):
+    options = {"causal": True, "precision": precision}
     rows, keys = [1, 300, 0, 3, 1, 40], [2500, 300, 7, 1100, 0, 1500]
     q, k, v = (
         torch.randn(sum(lengths), heads, 32, dtype=dtype)
         for lengths, heads in ((rows, 4), (keys, 2), (keys, 2))
     )
     parts = zip(q.split(rows), k.split(keys), v.split(keys), strict=True)
-    alone = [tw.attention(*(x.transpose(0, 1) for x in part), causal=True) for part in parts]
+    alone = [tw.attention(*(x.transpose(0, 1) for x in part), **options) for part in parts]
     expected = torch.cat(alone, 1).transpose(0, 1)
 
     width = -(-max(keys) // page_size)
@@ -44,8 +49,8 @@ def test_a_request_has_the_same_bits_in_any_batch(dtype, page_size):
     tw.append_kv(k, v, *pages, table, keys, q_offsets=offsets(keys))
     for threads in (1, 2, 5):
         tw.set_num_threads(threads)
-        packed = tw.attention_varlen(q, k, v, offsets(rows), offsets(keys), causal=True)
-        paged = tw.attention_paged(q, *pages, table, keys, q_offsets=offsets(rows), causal=True)
+        packed = tw.attention_varlen(q, k, v, offsets(rows), offsets(keys), **options)
+        paged = tw.attention_paged(q, *pages, table, keys, q_offsets=offsets(rows), **options)
         assert torch.equal(packed, expected)
         assert torch.equal(paged, expected)
 

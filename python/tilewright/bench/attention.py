@@ -92,7 +92,7 @@ def random_inputs(shape: Shape, dtype: str) -> peers.Inputs:
     return peers.Inputs(q, k, v, biases, shape.causal)
 
 
-def _prepare(shape: Shape, dtype: str) -> Workload:
+def _prepare(shape: Shape, dtype: str, is_fast: bool = False) -> Workload:
     inputs = random_inputs(shape, dtype)
     q, k, v, biases = inputs.q, inputs.k, inputs.v, inputs.biases
     ours = partial(
@@ -101,11 +101,15 @@ def _prepare(shape: Shape, dtype: str) -> Workload:
         bias=[tensor(bias) for bias in biases] or None,
         causal="top_left" if shape.causal else False,
     )
+    exact = Contender(without_the_pool(ours, q))
+    fast = Contender(without_the_pool(partial(ours, precision="fast"), q))
+    unit = arithmetic_ceiling("bfloat16" if is_fast else dtype)
     return Workload(
-        ours=Contender(without_the_pool(ours, q)),
+        ours=fast if is_fast else exact,
+        ours_in_float32=(lambda: exact) if is_fast else None,
         peers={name: partial(make, inputs) for name, make in peers.ALL.items()},
-        is_right=partial(is_right, inputs),
-        ceiling="read" if shape.rows <= _MOST_MEMORY_BOUND_ROWS else arithmetic_ceiling(dtype),
+        is_right=partial(is_right, inputs, tolerance=0.05 if is_fast else None),
+        ceiling="read" if shape.rows <= _MOST_MEMORY_BOUND_ROWS else unit,
         bytes=sum(array.nbytes for array in (q, k, v, q, *biases)),
         flops=shape.flops,
     )
@@ -116,14 +120,18 @@ def _case(family: str, shape: Shape, dtype: str, quick: bool = False) -> Case:
 
 
 def prefill_cases() -> Iterator[Case]:
-    for length in (1024, 2048, 4096, 8192, 16384, 32768):
-        for dtype in FLOATS if length <= 4096 else ("float16",):
-            yield _case("prefill", Shape(rows=length, keys=length), dtype, quick=length <= 2048)
+    squares = [Shape(rows=length, keys=length) for length in (1024, 2048, 4096, 8192, 16384, 32768)]
+    for shape in squares:
+        for dtype in FLOATS if shape.rows <= 4096 else ("float16",):
+            yield _case("prefill", shape, dtype, quick=shape.rows <= 2048)
     grouped = Shape(heads=32, kv_heads=8, rows=2048, keys=2048, causal=True)
     alphafold = Shape(256, 4, 4, 256, 256, 32, biases=((256, 1, 1, 256), (1, 4, 256, 256)))
     for shape in (grouped, alphafold):
         for dtype in FLOATS:
             yield _case("prefill", shape, dtype, quick=shape is grouped and dtype == "bfloat16")
+    for shape in (*squares, grouped, alphafold):
+        prepare = partial(_prepare, shape, "float16", is_fast=True)
+        yield Case("prefill", str(shape), "float16", prepare, shape is squares[1], group="fast")
 
 
 def decode_cases() -> Iterator[Case]:

@@ -25,6 +25,7 @@ _OPTION_TYPES = {
     "q_offsets": "Tensor?",
     "kv_offsets": "Tensor?",
     "page_table": "Tensor?",
+    "precision": "str?",
 }
 OPTION_TYPES = tuple(_OPTION_TYPES.items())
 CAUSAL_CODES = (None, "bottom_right", "top_left")
@@ -32,7 +33,7 @@ DIFFERENTIABLE = ("q", "k", "v", "bias", "second_bias", "sinks")
 
 _NAMES = ("q", "k", "v", "k_blocks", "v_blocks", *_OPTION_TYPES)
 _PARAMETERS = "Tensor q, Tensor k, Tensor v, str? k_blocks, str? v_blocks, " + ", ".join(
-    f"{kind} {name}" for name, kind in OPTION_TYPES
+    f"{kind} {name}{'=None' if name == 'precision' else ''}" for name, kind in OPTION_TYPES
 )
 
 
@@ -42,7 +43,8 @@ def stored(data: Any, blocks: str | None) -> Any:
 
 
 def _operands(q: Any, k: Any, v: Any, k_blocks: Any, v_blocks: Any, *rest: Any) -> tuple[Any, ...]:
-    options = dict(zip(_OPTION_TYPES, rest, strict=True))
+    # The dispatcher leaves out a last argument that has its default.
+    options = dict(zip(_OPTION_TYPES, rest, strict=False))
     options["causal"] = CAUSAL_CODES[options["causal"]]
     return q, stored(k, k_blocks), stored(v, v_blocks), options
 
@@ -72,6 +74,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
         *inputs, compute = given
+        del inputs[_NAMES.index("precision") :]  # The backward pass needs an exact log-sum-exp.
         if ctx.needs_input_grad[_NAMES.index("alibi_slopes")]:
             raise NotImplementedError("attention: alibi_slopes has no gradient: detach it")
         results = compute(*inputs)

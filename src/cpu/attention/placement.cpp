@@ -92,7 +92,7 @@ void Placement::locate_keys(const Operand& operand, Range some, int64_t* offsets
 
 void check_batching(std::string_view op, const Batching& batching) {
   const auto& q_offsets = batching.q_offsets;
-  if (!q_offsets && !batching.kv_offsets && !batching.kv_lengths) return;
+  if (has_equal_sequences(batching)) return;
   const int64_t entries = element_count(batching.batch);
   if (batching.kv_offsets) check_offsets(op, "kv_offsets", *batching.kv_offsets, batching.keys);
   if (q_offsets) {

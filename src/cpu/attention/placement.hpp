@@ -51,6 +51,11 @@ class Placement {
   int64_t first_key_ = 0;
 };
 
+// Whether no tensor gives the sequences lengths of their own.
+inline bool has_equal_sequences(const Batching& batching) {
+  return !batching.q_offsets && !batching.kv_offsets && !batching.kv_lengths;
+}
+
 // Throws if an offset, a length or the number of a page in use is out of range.
 void check_batching(std::string_view op, const Batching& batching);
 

@@ -73,7 +73,7 @@ double estimate_nanoseconds(const AttentionProblem& problem, int64_t rows, int64
 
 double estimate_nanoseconds(const AttentionProblem& problem) {
   const int64_t entries = element_count(problem.batch);
-  if (!problem.q_offsets && !problem.kv_offsets && !problem.kv_lengths) {
+  if (has_equal_sequences(problem)) {
     return static_cast<double>(entries) * estimate_nanoseconds(problem, problem.rows, problem.keys);
   }
   double total = 0;

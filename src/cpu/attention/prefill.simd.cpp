@@ -8,6 +8,7 @@
 
 #include "core/workspace.hpp"
 #include "cpu/attention/kernels.hpp"
+#include "cpu/attention/pairs.hpp"
 #include "cpu/attention/scores.hpp"
 #include "cpu/simd/math.hpp"
 #include "tilewright/attention.hpp"
@@ -16,7 +17,8 @@ TW_TARGET_BEGIN
 namespace {
 
 // At d = dv = 128, Q and the sums of this many queries take 384 KiB: they stay in most L2 caches,
-// and converting K and V costs about 2% of the time.
+// and converting K and V costs about 2% of the time. The bfloat16 unit takes twice as many to get
+// there, and its CPUs have twice the cache.
 constexpr int64_t kPrefillQueries = 384;
 
 // The running softmax of one tile of queries.
@@ -41,7 +43,9 @@ struct PrefillBuffers {
     q = carver.take<float>(tiles * q_size);
     out = carver.take<float>(tiles * out_size);
     k = carver.take<float>(kKeyBlock * k_stride);
-    v = carver.take<float>(kKeyBlock * v_stride);
+    v = carver.take<float>(kKeyBlock / Product::kDepth * v_stride);
+    staged.stride = padded_stride(std::max(problem.d, problem.dv));
+    staged.data = carver.take<float>(Product::kDepth == 2 ? kStagedRows * staged.stride : 0);
     scores = carver.take<float>(kKeyBlock * kTileWidth);
     bytes = carver.used();
   }
@@ -53,8 +57,9 @@ struct PrefillBuffers {
   float* q;       // [tile][depth][kTileWidth]
   float* out;     // [tile][dv][kTileWidth]
   float* k;       // [key][k_stride]
-  float* v;       // [key][v_stride]; bfloat16 pairs of keys take the even rows.
+  float* v;       // [key or pair of keys][v_stride]
   float* scores;  // [key][kTileWidth]
+  FloatRows staged{};
 };
 
 // Rounds two vectors of weights to bfloat16 and packs them, lane by lane.
@@ -98,6 +103,16 @@ class Prefill {
     return sequence_.keys_seen(queries.front().row, queries.back().row);
   }
 
+  void load_like_keys(const Rows& rows) const {
+    if (kDepth == 1) return load_rows(rows, buffers_.k, buffers_.k_stride);
+    load_column_pairs(rows, {buffers_.k, buffers_.k_stride}, buffers_.staged);
+  }
+
+  void load_values(const Rows& rows) const {
+    if (kDepth == 1) return load_rows(rows, buffers_.v, buffers_.v_stride);
+    load_row_pairs(rows, {buffers_.v, buffers_.v_stride}, buffers_.staged);
+  }
+
   void load_queries() {
     const Operand& q = sequence_.q;
     sequence_.list_queries(block_.kv_heads.begin, block_.queries, buffers_.queries);
@@ -107,8 +122,7 @@ class Prefill {
       int64_t offsets[kTileWidth];
       for (int64_t i = 0; i < count; ++i) offsets[i] = q.offset(queries[i]);
       // K's buffer is free until the first key block.
-      Product::load_words({q.data, offsets, count, problem_.d, q.column_stride, q.dtype},
-                          buffers_.k, buffers_.k_stride);
+      load_like_keys({q.data, offsets, count, problem_.d, q.column_stride, q.dtype});
       clear_rows(buffers_.k, buffers_.k_stride, {count, round_up(count, kLanes)});
       transpose_tile(buffers_.k, buffers_.k_stride, count, buffers_.depth,
                      buffers_.q + tile * buffers_.q_size, kTileWidth);
@@ -141,31 +155,24 @@ class Prefill {
 
   void load_keys_and_values(Range keys) {
     const Range padding{keys.size(), round_up(keys.size(), kMaxTileHeight)};
-    const int64_t stride = buffers_.v_stride;
     int64_t offsets[kKeyBlock];
-    Product::load_words(rows_of(sequence_.k, keys, problem_.d, offsets), buffers_.k,
-                        buffers_.k_stride);
+    load_like_keys(rows_of(sequence_.k, keys, problem_.d, offsets));
     clear_rows(buffers_.k, buffers_.k_stride, padding);
-    load_rows(rows_of(sequence_.v, keys, problem_.dv, offsets), buffers_.v, stride);
-    clear_rows(buffers_.v, stride, padding);
+    load_values(rows_of(sequence_.v, keys, problem_.dv, offsets));
+    clear_rows(buffers_.v, buffers_.v_stride,
+               {ceil_div(padding.begin, kDepth), padding.end / kDepth});
     if (guarded_) set_aside_non_finite_values(keys);
-    if constexpr (kDepth == 2) {
-      for (float* even = buffers_.v; even < buffers_.v + padding.end * stride; even += 2 * stride) {
-        for (int64_t at = 0; at < problem_.dv; at += kLanes) {
-          store_bits(even + at,
-                     load_bits<U32>(even + at) >> 16 | load_bits<U32>(even + stride + at));
-        }
-      }
-    }
   }
 
   void set_aside_non_finite_values(Range keys) {
+    using Element = std::conditional_t<kDepth == 2, BFloat16, float>;
     for (int64_t key = 0; key < keys.size(); ++key) {
-      float* row = buffers_.v + key * buffers_.v_stride;
+      auto* row = reinterpret_cast<Element*>(buffers_.v + key / kDepth * buffers_.v_stride);
       set_aside_[key] = false;
-      for (float& value : std::span(row, problem_.dv)) {
-        if (std::isfinite(value)) continue;
-        value = 0;
+      for (int64_t column = 0; column < problem_.dv; ++column) {
+        Element& value = row[column * kDepth + key % kDepth];
+        if (std::isfinite(static_cast<float>(value))) continue;
+        value = Element{};
         set_aside_[key] = true;
       }
     }
@@ -292,8 +299,8 @@ class Prefill {
     const PrefillBuffers<Product> in = buffers_;
     Accumulators<Vectors> tile_sums;
     for (int64_t column = 0; column < problem_.dv; column += tile_sums.kHeight) {
-      tile_sums.template multiply<Product>(in.v + skipped * in.v_stride + column, 1,
-                                           kDepth * in.v_stride, in.scores, count / kDepth);
+      tile_sums.template multiply<Product>(in.v + skipped / kDepth * in.v_stride + column, 1,
+                                           in.v_stride, in.scores, count / kDepth);
       float* out = in.out + tile * in.out_size + column * kTileWidth;
       tile_sums.for_each([&](int row, int vector, F32 sum) TW_INLINE_LAMBDA {
         float* total = out + row * kTileWidth + vector * kLanes;
@@ -345,7 +352,7 @@ void run(const Sequence& sequence, const Block& block, HiddenValues hidden, Soft
 }
 
 template <class Product>
-constexpr BlockKernel kKernel{.max_queries = kPrefillQueries,
+constexpr BlockKernel kKernel{.max_queries = kPrefillQueries * Product::kDepth,
                               .query_step = kLanes,
                               .min_split_keys = 512,
                               .spans_heads = false,

@@ -64,6 +64,9 @@ Plan plan_attention_backward(const TensorView& grad_out, const TensorView& q, co
   const auto describe = [&](Planner& plan) {
     AttentionCall call(plan, q, k, v, options);
     call.read_options(options);
+    // The weights are computed again, and would not fit the log-sum-exp of rounded scores.
+    if (options.precision != Precision::exact)
+      plan.fail("the forward call must be exact, not fast");
     if (!options.lse) plan.fail("lse must be the forward call's, got none");
     const auto input = [&](std::string_view name, const TensorView& view, bool is_lse) {
       plan.input(name, view);

@@ -121,6 +121,10 @@ void AttentionCall::read_scalars(const AttentionOptions& options) {
       check.fail("softcap must be a positive, finite float32, got ", *options.softcap);
     }
   }
+  if (options.precision != Precision::exact && options.precision != Precision::fast) {
+    check.fail("precision must be exact or fast, got ", static_cast<int>(options.precision));
+  }
+  problem.precision = options.precision;
   problem.left = std::min(options.window.left.value_or(kUnbounded), kUnbounded);
   problem.right = std::min(options.window.right.value_or(kUnbounded), kUnbounded);
   if (problem.left < 0 || problem.right < 0) {

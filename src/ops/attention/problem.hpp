@@ -43,6 +43,7 @@ struct AttentionProblem : Batching {
 
   float scale = 1;
   float softcap = 0;  // Zero for none.
+  Precision precision = Precision::exact;
 
   // Causality and the window together: position p sees the keys p - left to p + right.
   int64_t left = kUnbounded;

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.torch._optimize.packing import Unfit, is_conv1d
+from tilewright.torch._optimize.packing import FORMATS, Unfit, is_conv1d
 from tilewright.torch._optimize.program import Program
 from tilewright.torch._optimize.weight import PackedWeight
 
@@ -124,7 +124,17 @@ class Attention:
     @property
     def options(self) -> dict[str, Any]:
         window = None if self.window is None else (self.window - 1, 0)
-        return {"scale": self.scale, "softcap": self.softcap, "window": window}
+        options = {"scale": self.scale, "softcap": self.softcap, "window": window}
+        return options | {"precision": self.precision}
+
+    @property
+    def precision(self) -> str:
+        """Quantised products give q, k and v larger errors than "fast" adds.
+
+        A bias has none, and may be so large that bfloat16 loses what it is added to.
+        """
+        has_bias = any(linear.bias is not None for linear in self.qkv.linears)
+        return "fast" if self.qkv.weights.dtype in FORMATS and not has_bias else "exact"
 
     def add_to(
         self, program: Program, x: Tensor, angles: tuple[Tensor, Tensor] | None, attend: Attend
