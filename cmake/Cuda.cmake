@@ -61,5 +61,5 @@ target_include_directories(tilewright_cuda PRIVATE include src)
 set_target_properties(tilewright PROPERTIES CUDA_ARCHITECTURES OFF)
 target_sources(tilewright PRIVATE $<TARGET_OBJECTS:tilewright_cuda>)
 # The static runtime opens the driver when it is first used, so none is needed to load the library.
-target_link_libraries(tilewright PRIVATE CUDA::cudart_static)
+target_link_libraries(tilewright PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 set_property(SOURCE src/ops/system.cpp APPEND PROPERTY COMPILE_DEFINITIONS TW_WITH_CUDA)

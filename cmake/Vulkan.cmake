@@ -50,7 +50,7 @@ file(GLOB vulkan_sources CONFIGURE_DEPENDS ${shader_root}/*.cpp)
 add_library(tilewright_vulkan OBJECT ${vulkan_sources})
 set(shader_table "")
 
-# A source is built more than once only where its types differ, which no constant can specialise.
+# A source is built more than once only for other types or extensions, which no constant can give.
 macro(add_shader name source)
   add_custom_command(OUTPUT ${spirv_folder}/${name}.inc
     COMMAND ${compile_shader} ${ARGN} ${shader_root}/${source} -o ${spirv_folder}/${name}.inc
@@ -69,6 +69,8 @@ add_shader(program_f64 elementwise/program.comp -DWIDE_WORDS -DFLOAT64)
 add_shader(gather indexing/gather.comp)
 add_shader(scatter indexing/scatter.comp)
 add_shader(scatter_f64 indexing/scatter.comp -DFLOAT64)
+add_shader(totals indexing/totals.comp)
+add_shader(totals_float_atomics indexing/totals.comp -DFLOAT_ATOMICS)
 add_shader(loss indexing/loss.comp)
 add_shader(loss_f64 indexing/loss.comp -DFLOAT64)
 add_shader(decode attention/decode.comp)

@@ -26,10 +26,19 @@ TensorView Call::view_of_torch(Name name, nb::handle tensor, bool is_output) {
   return view;
 }
 
+TensorView Call::view_of_owned(nb::handle tensor) {
+  const TensorView& view = nb::cast<owned::Tensor&>(tensor).view;
+  if (view.device.kind == Device::Kind::cuda && owned_device_ != view.device) {
+    owned_device_ = view.device;
+    stream_ = torch::current_stream(view.device);  // PyTorch may share it through DLPack.
+  }
+  return view;
+}
+
 TensorView Call::view_of(std::string_view name, nb::handle object, bool is_output) {
   if (torch::is_tensor(object)) return view_of_torch({op_, name}, object, is_output);
   if (numpy::is_array(object)) return numpy::view({op_, name}, object);
-  if (owned::is_tensor(object)) return nb::cast<owned::Tensor&>(object).view;
+  if (owned::is_tensor(object)) return view_of_owned(object);
   if (is_layout(object)) {
     is_dry_ |= first_.is(object);
     if (!is_dry_) fail<TypeError>(name, " is a Layout, so the first tensor must be one too");

@@ -4,6 +4,7 @@
 
 #include "core/workspace.hpp"
 #include "layout.hpp"
+#include "ops/runtime.hpp"
 #include "program.hpp"
 #include "result_pool.hpp"
 
@@ -99,11 +100,25 @@ nb::object Call::allocate(TensorView& layout) {
   return fresh;
 }
 
-// A DLPack producer orders its work only with the default stream, and may reuse the memory as soon
-// as the call returns.
-void Call::wait_for_foreign_tensors(Context& own, void* stream) const {
-  own.set_stream(stream);
-  synchronize(foreign_device_, own);
+// All work on a DeviceTensor is ordered through the default stream, which PyTorch's other streams
+// do not wait for. So is a DLPack producer's, which may also reuse the memory once the call
+// returns.
+void Call::between_streams(Context& own, const std::function<void(Context&)>& work) const {
+  const auto pass = [&](void* from, void* to) {
+    if (owned_device_ != Device{} && from != to)
+      runtime_for(op_, owned_device_).order_streams(owned_device_.index, from, to);
+    own.set_stream(from);
+    synchronize(foreign_device_, own);
+  };
+  pass(nullptr, stream_);
+  own.set_stream(stream_);
+  try {
+    work(own);
+  } catch (...) {
+    pass(stream_, nullptr);  // Some of the work may be under way.
+    throw;
+  }
+  pass(stream_, nullptr);
 }
 
 nb::object Call::hand_over(const Result& result, nb::object object) const {

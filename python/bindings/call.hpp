@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <vector>
 
 #include "core/float_mode.hpp"
@@ -97,10 +98,11 @@ class Call {
   void on_context(const Work& work) const {
     const nb::gil_scoped_release release;
     Context& own = context();
-    wait_for_foreign_tensors(own, nullptr);
-    own.set_stream(stream_);
-    work(own);
-    wait_for_foreign_tensors(own, stream_);
+    if (owned_device_ == Device{} && foreign_device_ == Device{}) {
+      own.set_stream(stream_);
+      return static_cast<void>(work(own));
+    }
+    between_streams(own, work);
   }
 
   template <class ErrorType, class... Parts>
@@ -111,6 +113,7 @@ class Call {
  private:
   TensorView view_of(std::string_view name, nb::handle object, bool is_output);
   TensorView view_of_torch(Name name, nb::handle tensor, bool is_output);
+  TensorView view_of_owned(nb::handle tensor);
   int position_of(std::string_view name, nb::handle object,
                   std::initializer_list<std::string_view> names) const;
   nb::object allocate_on_host(TensorView& layout, bool is_torch);
@@ -118,7 +121,7 @@ class Call {
   std::optional<Refusal> try_run(Plan& plan) const;
   nb::object refuse(const Refusal& refusal) const;
   nb::object hand_over(const Result& result, nb::object object) const;
-  void wait_for_foreign_tensors(Context& own, void* stream) const;
+  void between_streams(Context& own, const std::function<void(Context&)>& work) const;
 
   InFlight in_flight_;
   DefaultFloatMode mode_;  // Numbers are converted under it too.
@@ -127,7 +130,8 @@ class Call {
   nb::handle first_;
   Device device_;           // The first input's.
   Device foreign_device_;   // Of a GPU tensor that is neither PyTorch's nor ours.
-  void* stream_ = nullptr;  // PyTorch's, if a CUDA tensor is.
+  Device owned_device_;     // Of a DeviceTensor on CUDA.
+  void* stream_ = nullptr;  // PyTorch's, if a CUDA tensor is PyTorch's or ours.
   nb::object importer_;     // Set where fresh results must be handed to a third library.
   std::vector<nb::object> owners_;
   std::array<PyObject*, kMaxFusedTensors> targets_;

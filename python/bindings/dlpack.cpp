@@ -27,7 +27,7 @@ TensorView view(Name name, const Tensor& tensor) {
     name.fail<ValueError>(" must have at most 8 dimensions, got ", tensor.ndim);
   }
   TensorView result;
-  if (tensor.device.device_type == kCuda) {
+  if (tensor.device.device_type == kCuda || tensor.device.device_type == kCudaManaged) {
     result.device = {Device::Kind::cuda, tensor.device.device_id};
   } else if (tensor.device.device_type != kCpu && tensor.device.device_type != kPinnedHost) {
     name.fail<NotImplementedError>(" is on DLPack device type ", tensor.device.device_type,

@@ -15,6 +15,7 @@ inline constexpr int kCpu = 1;
 inline constexpr int kCuda = 2;
 inline constexpr int kPinnedHost = 3;
 inline constexpr int kVulkan = 7;
+inline constexpr int kCudaManaged = 13;
 inline constexpr std::uint64_t kReadOnly = 1;
 inline constexpr std::uint64_t kCopied = 2;
 

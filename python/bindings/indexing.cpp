@@ -13,25 +13,39 @@ nb::object call_selection(Call& call, nb::handle x, nb::handle dim, nb::handle i
       PlanSelection(table, call.integer("dim", dim), indices, call.out(out), context()));
 }
 
+Order read_order(const Call& call, nb::handle ordered) {
+  if (!ordered.is_none() && !PyBool_Check(ordered.ptr()))
+    call.fail<TypeError>("ordered must be True or False, got ", nb::repr(ordered).c_str());
+  return ordered.is(Py_False) ? Order::any : Order::by_index;
+}
+
 nb::object call_scatter(Call& call, nb::handle x, nb::handle dim, nb::handle index, nb::handle src,
-                        nb::handle reduce, nb::handle out) {
+                        nb::handle reduce, nb::handle out, nb::handle ordered) {
   const TensorView table = call.input("x", x);
   const TensorView indices = call.input("index", index);
   const Operand values = call.operand("src", src);
   const auto how =
       call.choice<Reduce>("reduce", reduce, {"", "sum", "prod", "mean", "amin", "amax"});
-  return call.run(plan_scatter(table, call.integer("dim", dim), indices, values, how, call.out(out),
-                               context()));
+  return call.run(plan_scatter(table, call.integer("dim", dim), indices, values, how,
+                               read_order(call, ordered), call.out(out), context()));
 }
 
-template <auto PlanUpdate>
-nb::object call_update(Call& call, nb::handle x, nb::handle dim, nb::handle index, nb::handle src,
-                       nb::handle out) {
+nb::object call_index_copy(Call& call, nb::handle x, nb::handle dim, nb::handle index,
+                           nb::handle src, nb::handle out) {
   const TensorView table = call.input("x", x);
   const TensorView indices = call.input("index", index);
   const TensorView values = call.input("src", src);
   return call.run(
-      PlanUpdate(table, call.integer("dim", dim), indices, values, call.out(out), context()));
+      plan_index_copy(table, call.integer("dim", dim), indices, values, call.out(out), context()));
+}
+
+nb::object call_index_add(Call& call, nb::handle x, nb::handle dim, nb::handle index,
+                          nb::handle src, nb::handle out, nb::handle ordered) {
+  const TensorView table = call.input("x", x);
+  const TensorView indices = call.input("index", index);
+  const TensorView values = call.input("src", src);
+  return call.run(plan_index_add(table, call.integer("dim", dim), indices, values,
+                                 read_order(call, ordered), call.out(out), context()));
 }
 
 nb::object call_select_scatter(Call& call, nb::handle x, nb::handle src, nb::handle dim,
@@ -82,9 +96,9 @@ nb::object call_nll_loss_backward(Call& call, nb::handle grad_output, nb::handle
 void bind_indexing(nb::module_& module) {
   define(module, "gather", call_selection<plan_gather>, "x", "dim", "index", "out");
   define(module, "index_select", call_selection<plan_index_select>, "x", "dim", "index", "out");
-  define(module, "scatter", call_scatter, "x", "dim", "index", "src", "reduce", "out");
-  define(module, "index_copy", call_update<plan_index_copy>, "x", "dim", "index", "src", "out");
-  define(module, "index_add", call_update<plan_index_add>, "x", "dim", "index", "src", "out");
+  define(module, "scatter", call_scatter, "x", "dim", "index", "src", "reduce", "out", "ordered");
+  define(module, "index_copy", call_index_copy, "x", "dim", "index", "src", "out");
+  define(module, "index_add", call_index_add, "x", "dim", "index", "src", "out", "ordered");
   define(module, "select_scatter", call_select_scatter, "x", "src", "dim", "index", "out");
   define(module, "slice_scatter", call_slice_scatter, "x", "src", "dim", "start", "end", "step",
          "out");

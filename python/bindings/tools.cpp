@@ -15,7 +15,7 @@ nb::tuple check(const std::string& family, const std::string& device, bool quick
                 std::uint64_t seed, const nb::callable& on_case) {
   const conformance::Report report =
       conformance::run(family, {parse_device(device), quick, seed, [&] { on_case(); }});
-  return nb::make_tuple(report.cases_by_kernel, report.failures);
+  return nb::make_tuple(report.cases_by_kernel, report.failures, report.skipped);
 }
 
 double call_probe_multiply_add(int64_t rounds, nb::handle name) {

@@ -52,12 +52,15 @@ def _check(arguments: argparse.Namespace) -> int:
 
     failures: list[str] = []
     for family in _native.check_families():
-        cases_by_kernel, found = _native.check(
+        cases_by_kernel, found, skipped = _native.check(
             family, arguments.device, arguments.quick, arguments.seed % 2**64, count_case
         )
         for kernel, count in cases_by_kernel.items():
             failed = any(failure.startswith(f"{kernel}:") for failure in found)
-            print(f"{kernel:<36}{count:>6} cases  {'FAILED' if failed else 'ok'}", flush=True)
+            verdict = "FAILED" if failed else "ok" if count else "skipped"
+            print(f"{kernel:<36}{count:>6} cases  {verdict}", flush=True)
+        for reason, count in skipped.items():
+            print(f"skipped {count} cases of {reason}", flush=True)
         failures += found
     print(*failures, f"{cases} cases on {arguments.device}, {len(failures)} failures", sep="\n")
     return 1 if failures else 0

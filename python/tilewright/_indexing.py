@@ -26,14 +26,18 @@ def scatter(
     src: Tensor | float,
     reduce: Reduce = None,
     *,
+    ordered: bool = True,
     out: Tensor | None = None,
 ) -> Any:
     """`x` with x[index[i, j], j] = src[i, j] for dim 0, and likewise for the others.
 
     Among duplicate indices the last wins. With `reduce`, every update is joined with x's own
     element, in index order; half precision accumulates in float32.
+
+    `ordered=False` lets a GPU use atomics: any duplicate may win, and the last bits of a sum may
+    change from run to run.
     """
-    return native(x).scatter(x, dim, index, src, reduce=reduce, out=out)
+    return native(x).scatter(x, dim, index, src, reduce=reduce, out=out, ordered=ordered)
 
 
 def index_select(x: Tensor | Packed, dim: int, index: Tensor, *, out: Tensor | None = None) -> Any:
@@ -58,9 +62,17 @@ def index_copy(
     return native(x).index_copy(x, dim, index, src, out=out)
 
 
-def index_add(x: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None) -> Any:
-    """`x` with slice i of `src` added to slice index[i] along `dim`."""
-    return native(x).index_add(x, dim, index, src, out=out)
+def index_add(
+    x: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor,
+    *,
+    ordered: bool = True,
+    out: Tensor | None = None,
+) -> Any:
+    """`x` with slice i of `src` added to slice index[i] along `dim`; see `scatter`."""
+    return native(x).index_add(x, dim, index, src, out=out, ordered=ordered)
 
 
 def select_scatter(

@@ -43,7 +43,7 @@ void check_fixed_encoding(Harness& harness, DType format, DType dtype, bool has_
   });
   const GuardedTensor blocks = harness.tensor(format, shapes.blocks);
   reference::quantize(values, blocks);
-  check_bytes(harness, values, blocks);
+  if (!harness.skips_rounding("copy")) check_bytes(harness, values, blocks);
   check_decoding(harness, blocks, dtype, shapes.values);
 }
 

@@ -21,6 +21,8 @@ struct Settings {
 struct Report {
   std::map<std::string, int> cases_by_kernel;
   std::vector<std::string> failures;  // A kernel that no case reached is one.
+  // The cases that need what the device lacks, by the op or kernel and the reason.
+  std::map<std::string, int> skipped;
 };
 
 std::vector<std::string> families();

@@ -15,15 +15,24 @@ bool needs_floats(Op op) {
   return (op >= Op::exp && op <= Op::gelu_tanh && op != Op::relu) || op == Op::div;
 }
 
+// What Vulkan's division (2.5 units) and square root (4.5) may add to a function that is built on
+// them, in float32's units. It promises no more in float64, where log and pow divide too.
+int slack_of(Op op, DType dtype) {
+  if (op == Op::pow) return 16;
+  const bool is_spared = op == Op::div || op == Op::exp || (op == Op::log && dtype != DType::f64);
+  return needs_floats(op) && !is_spared ? 5 : 0;
+}
+
 // The bounds in docs/elementwise.md, in units in the last place.
-Tolerance tolerance_of(Op op, DType dtype) {
+Tolerance tolerance_of(Op op, DType dtype, const Arithmetic& arithmetic) {
   if (!is_floating(dtype)) return {};
   const bool is_wide = dtype == DType::f64;
   const bool is_gelu = op == Op::gelu || op == Op::gelu_tanh;
   int ulps = needs_floats(op) || op == Op::pow ? 2 : 0;
   if (op == Op::tanh || op == Op::sigmoid || op == Op::silu || is_gelu) ulps = 4;
   // The reference rounds twice on its way to float64.
-  const double relative = is_wide ? std::max(ulps, 1) * 0x1p-52 : ulps * 0x1p-23;
+  double relative = is_wide ? std::max(ulps, 1) * 0x1p-52 : ulps * 0x1p-23;
+  if (!arithmetic.has_exact_division) relative += slack_of(op, dtype) * 0x1p-23;
   const double floor = is_gelu          ? (is_wide ? 1e-16 : 5e-8)
                        : op == Op::silu ? 1e-36
                        : is_wide        ? 0x1p-1074
@@ -52,7 +61,8 @@ void check_op(Harness& harness, Op op, const std::vector<GuardedTensor>& inputs,
               const Dims& sizes) {
   const DType dtype = inputs.back().view().dtype;
   const DType result = is_comparison(op) ? DType::boolean : dtype;
-  Tolerance tolerance = tolerance_of(op, result);
+  if (is_floating(result) && harness.skips_rounding("elementwise")) return;
+  Tolerance tolerance = tolerance_of(op, result, harness.arithmetic());
   tolerance.absolute = std::max(tolerance.absolute, avoid_subnormals(harness, inputs));
   const std::vector<TensorView> views(inputs.begin(), inputs.end());
   const GuardedTensor expected = harness.tensor(result, sizes, Layout::contiguous);

@@ -96,7 +96,9 @@ double rounding_error(DType dtype) {
 }
 
 Harness::Harness(const Settings& settings)
-    : settings_(settings), random_(settings.seed), kernels_(kernels(settings.device)) {}
+    : settings_(settings), random_(settings.seed), kernels_(kernels(settings.device)) {
+  if (device() != Device{}) arithmetic_ = runtime_for("check", device()).arithmetic(device().index);
+}
 
 GuardedTensor Harness::tensor(DType dtype, const Dims& sizes, std::optional<Layout> layout) {
   return {dtype, sizes, layout ? *layout : random_layout(random_), random_, device()};
@@ -147,13 +149,17 @@ void Harness::check(std::string_view op, const std::string& description,
                     const std::vector<Expectation>& expectations,
                     const std::function<void(Context&)>& call) {
   bool is_served = false;
+  bool is_excused = false;  // By the last kernel, which is the most general.
   for (const std::string& kernel : kernels_) {
     if (!kernel.starts_with(concat(op, "."))) continue;
     int& cases = report_.cases_by_kernel[kernel];
     std::string fault;
     try {
       fault = run_kernel(device(), kernel, expectations, call);
-    } catch (const NotImplementedError&) {
+    } catch (const NotImplementedError& error) {
+      const std::string_view reason = error.what();
+      is_excused = reason.find(kDeviceLacks) != std::string_view::npos;
+      if (is_excused) ++report_.skipped[std::string(reason)];
       continue;
     } catch (const Error& error) {
       fault = error.what();
@@ -162,13 +168,24 @@ void Harness::check(std::string_view op, const std::string& description,
     is_served = true;
     if (!fault.empty()) report_.failures.push_back(concat(kernel, ": ", description, ": ", fault));
   }
-  if (!is_served) report_.failures.push_back(concat(op, ": ", description, ": no kernel took it"));
+  if (!is_served && !is_excused)
+    report_.failures.push_back(concat(op, ": ", description, ": no kernel took it"));
   if (settings_.on_case) settings_.on_case();
+}
+
+bool Harness::skips_rounding(std::string_view op) {
+  if (arithmetic_.rounds_to_nearest) return false;
+  ++report_.skipped[concat(op, ": ", kDeviceLacks, "a mode that rounds to nearest")];
+  return true;
 }
 
 Report Harness::finish() {
   for (const auto& [kernel, cases] : report_.cases_by_kernel) {
-    if (cases == 0) report_.failures.push_back(kernel + ": no case reached it");
+    const auto names_it = [prefix = kernel + ":"](const auto& skip) {
+      return skip.first.starts_with(prefix);
+    };
+    if (cases == 0 && std::ranges::none_of(report_.skipped, names_it))
+      report_.failures.push_back(kernel + ": no case reached it");
   }
   return report_;
 }

@@ -6,6 +6,7 @@
 #include "conformance/conformance.hpp"
 #include "conformance/guarded_tensor.hpp"
 #include "core/text.hpp"
+#include "ops/runtime.hpp"
 #include "tilewright/context.hpp"
 
 namespace tilewright::conformance {
@@ -52,6 +53,7 @@ class Harness {
   int cases(int full) const { return settings_.quick ? (full + 4) / 5 : full; }
 
   Device device() const { return settings_.device; }
+  const Arithmetic& arithmetic() const { return arithmetic_; }
   Random& random() { return random_; }
 
   // In a random layout, unless one is given.
@@ -74,12 +76,16 @@ class Harness {
              const std::vector<Expectation>& expectations,
              const std::function<void(Context&)>& call);
 
+  // For a case whose bounds rest on rounding to nearest: whether it is skipped, and counted so.
+  bool skips_rounding(std::string_view op);
+
   Report finish();
 
  private:
   Settings settings_;
   Random random_;
   std::vector<std::string> kernels_;
+  Arithmetic arithmetic_;
   Report report_;
 };
 

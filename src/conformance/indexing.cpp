@@ -57,7 +57,7 @@ void check_gathers(Harness& harness) {
   }
 }
 
-void check_scatter(Harness& harness, DType dtype, Reduce reduce, bool by_slices) {
+void check_scatter(Harness& harness, DType dtype, Reduce reduce, Order order, bool by_slices) {
   Random& random = harness.random();
   const Indexed access(harness, by_slices);
   const auto layout = mostly_contiguous(harness);
@@ -73,6 +73,9 @@ void check_scatter(Harness& harness, DType dtype, Reduce reduce, bool by_slices)
   const GuardedTensor x = values(access.table_sizes);
   const bool is_scalar = random.chance(0.15);
   const GuardedTensor src = is_scalar ? harness.uniform(dtype, {}, 1, 1) : values(access.sizes);
+  // Duplicates get one value, so that any of them may win.
+  if (reduce == Reduce::none && order == Order::any && !is_scalar)
+    reference::gather(values(access.table_sizes), access.dim, access.index, src);
   const Operand operand = is_scalar ? Operand(1) : Operand(src.view());
   const GuardedTensor expected = harness.tensor(dtype, access.table_sizes);
   reference::scatter(x, access.dim, access.index, src, expected, reduce);
@@ -83,7 +86,7 @@ void check_scatter(Harness& harness, DType dtype, Reduce reduce, bool by_slices)
                        describe(std::array{out.view(), access.index, src.view()})),
                 {{out, expected, {0, reduce == Reduce::mean ? 2 * rounding_error(dtype) : 0}}},
                 [&](Context& context) {
-                  scatter(x, access.dim, access.index, operand, out, reduce, context);
+                  scatter(x, access.dim, access.index, operand, out, reduce, order, context);
                 });
 }
 
@@ -110,7 +113,9 @@ void check_losses(Harness& harness) {
     const GuardedTensor gradient = harness.tensor(dtype, sizes);
     const GuardedTensor expected_gradient = harness.tensor(dtype, sizes);
     reference::nll_loss(x, target, expected, expected_gradient, options);
-    const Tolerance tolerance{0, std::max(2 * rounding_error(dtype), 1e-13)};
+    // Sums in float32 are rounded fewer than 128 times in a row here.
+    const double summing = harness.arithmetic().has_float64 ? 0 : 0x1p-17;
+    const Tolerance tolerance{0, std::max(2 * rounding_error(dtype), 1e-13) + summing};
     harness.check("nll_loss", "and its backward" + describe(std::array{x.view()}),
                   {{loss, expected, tolerance}, {gradient, expected_gradient, tolerance}},
                   [&](Context& context) {
@@ -129,8 +134,12 @@ void check_indexing(Harness& harness) {
       for (const Reduce reduce :
            {Reduce::none, Reduce::sum, Reduce::prod, Reduce::mean, Reduce::amin, Reduce::amax}) {
         if (dtype == DType::boolean && reduce == Reduce::mean) continue;
-        for (const bool by_slices : {false, true}) check_scatter(harness, dtype, reduce, by_slices);
+        // The reductions are exact in any order, so one case serves every kernel.
+        const Order order = reduce == Reduce::none ? Order::by_index : Order::any;
+        for (const bool by_slices : {false, true})
+          check_scatter(harness, dtype, reduce, order, by_slices);
       }
+      check_scatter(harness, dtype, Reduce::none, Order::any, harness.random().chance(0.5));
     }
   }
   check_losses(harness);

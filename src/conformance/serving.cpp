@@ -224,6 +224,7 @@ void check_append_case(Harness& harness, DType dtype) {
   const GuardedTensor table = pager.table();
   const GuardedTensor lengths = indices(harness, {count}, after);
   const GuardedTensor offsets = indices(harness, {count + 1}, offsets_of(rows));
+  if (is_quantized(stored) && harness.skips_rounding("append_kv")) return;
   harness.check("append_kv", describe(std::array{sources[0].view(), caches[0].view()}),
                 expectations, [&](Context& context) {
                   append_kv(sources[0], sources[1], caches[0], caches[1], table, lengths,

@@ -36,9 +36,7 @@ Queue::Queue(Device on, Context& in)
       stream_(static_cast<cudaStream_t>(in.stream())) {
   if (!is_outermost() || card_.fault->kind == gpu::Fault::Kind::none) return;
   // Work that is still running could report the same fault again.
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(stream_, &capture));
-  if (capture == cudaStreamCaptureStatusNone) check(cudaStreamSynchronize(stream_));
+  if (!is_captured(stream_)) check(cudaStreamSynchronize(stream_));
   gpu::raise_fault(*card_.fault);
 }
 

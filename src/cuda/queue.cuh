@@ -39,6 +39,7 @@ class Queue final : public gpu::Queue {
   void launch(const gpu::BlocksJob& job) override;
   void launch(const gpu::GatherJob& job) override;
   void launch(const gpu::ScatterJob& job) override;
+  void launch(const gpu::TotalsJob& job) override;
   void launch(const gpu::LossJob& job) override;
   void launch(gpu::AttentionKernel kernel, const gpu::AttentionJob& job) override;
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "cuda/driver.cuh"
 #include "gpu/queue.hpp"
 
 namespace tilewright::cuda {
@@ -29,10 +30,6 @@ class RelaxedCapture {
 };
 
 Card set_up(int device) {
-  if (const int major = attribute(cudaDevAttrComputeCapabilityMajor, device);
-      major < kOldestMajor) {
-    fail<NotImplementedError>("cuda", "the compute capability must be 8.0 or later, got ", major);
-  }
   const RelaxedCapture relaxed;
   Card made{attribute(cudaDevAttrMultiProcessorCount, device),
             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
@@ -62,11 +59,17 @@ class CudaRuntime final : public Runtime {
       cudaDeviceProp properties{};
       check(cudaGetDeviceProperties(&properties, device));
       models_.emplace_back(properties.name);
+      obstacles_.push_back(properties.major >= kOldestMajor
+                               ? ""
+                               : concat(models_.back(), " has compute capability ",
+                                        properties.major, ".", properties.minor,
+                                        ", and 8.0 is needed"));
     }
   }
 
   const std::vector<std::string>& models() override { return models_; }
   std::string absence() override { return absence_; }
+  std::string obstacle(int device) override { return obstacles_[device]; }
 
   void* allocate(int device, int64_t bytes) override {
     const CurrentDevice current(device);
@@ -75,7 +78,16 @@ class CudaRuntime final : public Runtime {
     return memory;
   }
 
-  void release(int /*device*/, void* memory) noexcept override { cudaFree(memory); }
+  void release(int device, void* memory) noexcept override {
+    try {
+      const CurrentDevice current(device);
+      // Any stream may still use it, and cudaFree does not promise to wait.
+      check(cudaDeviceSynchronize());
+      check(cudaFree(memory));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The device is lost, or the process is ending or was forked. Its memory is gone too.
+    }
+  }
 
   void upload(int device, const void* host, void* to, int64_t bytes, Context& context) override {
     transfer(device, host, to, bytes, context);
@@ -92,6 +104,23 @@ class CudaRuntime final : public Runtime {
     gpu::raise_fault(*card(device).fault);
   }
 
+  void order_streams(int device, void* earlier, void* later) override {
+    const CurrentDevice current(device);
+    auto* first = static_cast<cudaStream_t>(earlier);
+    auto* second = static_cast<cudaStream_t>(later);
+    // A graph cannot depend on work outside it. Whoever launches it orders it.
+    const auto is_in_graph = [](cudaStream_t stream) {
+      return stream != nullptr && is_captured(stream);
+    };
+    if (is_in_graph(first) || is_in_graph(second)) return;
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    cudaError_t status = cudaEventRecord(event, first);
+    if (status == cudaSuccess) status = cudaStreamWaitEvent(second, event, 0);
+    cudaEventDestroy(event);  // The driver keeps it for as long as the streams need it.
+    check(status);
+  }
+
  private:
   static void transfer(int device, const void* from, void* to, int64_t bytes, Context& context) {
     const CurrentDevice current(device);
@@ -101,6 +130,7 @@ class CudaRuntime final : public Runtime {
   }
 
   std::vector<std::string> models_;
+  std::vector<std::string> obstacles_;
   std::string absence_;
 };
 
@@ -113,13 +143,20 @@ void check(cudaError_t status) {
   fail<Error>("cuda", cudaGetErrorString(status));
 }
 
-CurrentDevice::CurrentDevice(int device) : own_(device) {
-  check(cudaGetDevice(&previous_));
-  if (previous_ != own_) check(cudaSetDevice(own_));
+bool is_captured(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture));
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+CurrentDevice::CurrentDevice(int device) : previous_(current_context()) {
+  int current = -1;
+  if (previous_ != nullptr) check(cudaGetDevice(&current));
+  if (current != device) check(cudaSetDevice(device));
 }
 
 CurrentDevice::~CurrentDevice() {
-  if (previous_ != own_) cudaSetDevice(previous_);
+  if (current_context() != previous_) set_current_context(previous_);
 }
 
 const Card& card(int device) {

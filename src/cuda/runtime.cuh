@@ -10,7 +10,11 @@ namespace tilewright::cuda {
 // Throws std::bad_alloc or Error unless the call succeeded.
 void check(cudaError_t status);
 
-// Makes a device current for a scope.
+// Whether the stream's work goes into a graph.
+bool is_captured(cudaStream_t stream);
+
+// Makes a device current for a scope. It restores the thread's context and not its device: a thread
+// that has none reports device 0, and cudaSetDevice would create a context there.
 class CurrentDevice {
  public:
   explicit CurrentDevice(int device);
@@ -19,8 +23,7 @@ class CurrentDevice {
   ~CurrentDevice();
 
  private:
-  int own_;
-  int previous_ = 0;
+  void* previous_;
 };
 
 struct Card {

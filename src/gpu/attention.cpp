@@ -69,6 +69,11 @@ AttentionJob job_for(const Batching& batching, Queue& queue) {
   return job;
 }
 
+void check_grid(const AttentionJob& job) {
+  if (job.blocks() > INT32_MAX)
+    fail<NotImplementedError>("attention", "there are too many queries");
+}
+
 // Packed sequences each get one tile more than their queries fill, so that a block can find its
 // sequence from the offsets alone.
 void cut_into_tiles(AttentionJob& job, AttentionKernel kernel, Queue& queue) {
@@ -76,8 +81,7 @@ void cut_into_tiles(AttentionJob& job, AttentionKernel kernel, Queue& queue) {
   const int64_t queries = job.rows * (job.heads / job.kv_heads);
   job.tiles =
       job.q_offsets.data != 0 ? queries / job.tile + job.entries : ceil_div(queries, job.tile);
-  if (job.blocks() > INT32_MAX)
-    fail<NotImplementedError>("attention", "there are too many queries");
+  check_grid(job);
 }
 
 void allocate_states(AttentionJob& job, int64_t splits, Queue& queue) {
@@ -123,8 +127,11 @@ void run(const AttentionProblem& problem, AttentionKernel kernel, Queue& queue) 
 
   // Few blocks would leave most of the device idle, so their keys are split.
   const int64_t wanted = std::min(queue.blocks_to_fill() / job.blocks(), kMostSplits);
-  const int64_t splits = std::max<int64_t>(std::min(wanted, problem.keys / kLeastSplitKeys), 1);
+  const int64_t needed = ceil_div(job.reach(), queue.most_keys_in_block(job));
+  const int64_t splits =
+      std::max<int64_t>({std::min(wanted, problem.keys / kLeastSplitKeys), needed, 1});
   job.splits = static_cast<int32_t>(splits);
+  check_grid(job);
   if (splits > 1) allocate_states(job, splits, queue);
   job.out = operand_of(problem.out);
   queue.launch(kernel, job);

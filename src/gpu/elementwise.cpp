@@ -63,6 +63,14 @@ int assign_slots(std::vector<Step>& steps) {
 
 }  // namespace
 
+bool needs_float64(const ElementwiseProblem& problem) {
+  return std::ranges::any_of(problem.program, [&](const Instruction& step) {
+    if (step.kind != Instruction::Kind::apply || step.op == Op::where) return false;
+    const DType type = problem.program[step.arguments[step.arity - 1]].dtype;
+    return type == DType::f64 || (step.op == Op::pow && is_floating(type));
+  });
+}
+
 void run_elementwise(const ElementwiseProblem& problem, Queue& queue) {
   std::vector<Step> steps = list_steps(problem);
   ElementwiseJob job{};
@@ -83,11 +91,7 @@ void run_elementwise(const ElementwiseProblem& problem, Queue& queue) {
       problem.tensors, [](const TensorView* view) { return size_of(view->dtype) == 1; });
   job.word_size = has_wide_values ? 8 : 4;
   job.lanes = std::min(has_wide_values ? 4 : has_bytes ? 16 : 8, queue.most_lanes());
-  for (const Step& step : steps) {
-    if (step.kind != Step::Kind::apply || step.op == Op::where) continue;
-    if (step.from == DType::f64) job.has_float64 = 1;
-    if (step.op == Op::pow && is_floating(step.from)) job.has_float_power = 1;
-  }
+  job.needs_float64 = needs_float64(problem) ? 1 : 0;
 
   const Loops loops(problem.shape, problem.tensors);
   job.walk = loops.walk(job.lanes);

@@ -73,8 +73,8 @@ struct ElementwiseJob {
   int32_t word_size;  // 8 if any value needs that, else 4.
   int32_t slots;
   int32_t step_count;
-  int32_t has_float64, has_float_power;  // Among its arithmetic.
-  Address long_program;                  // Replaces `steps` unless it is zero.
+  int32_t needs_float64, unused;
+  Address long_program;  // Replaces `steps` unless it is zero.
   Step steps[kOwnSteps];
   Strided tensors[kMaxFusedTensors];
   Address fault;
@@ -128,6 +128,27 @@ struct ScatterJob {
   int64_t size;  // As for a gather.
   Pass pass;
   int32_t reduce;
+  int64_t longest_list;  // That the indices could make.
+};
+
+// A scatter through running totals, which have the table's compute type. `open` starts them from
+// the elements that the updates name, and `close` writes them back. Between those, `join` applies
+// the updates by atomics and `count` counts them, in any order. The totals may be the table itself.
+struct TotalsJob {
+  enum class Pass : int32_t { open, join, count, close };
+
+  Walk walk;
+  Strided values, table, index, totals;
+  Strided counts;  // uint32, for a mean.
+  int64_t bound;
+  int64_t table_stride, totals_stride, counts_stride;  // Along the indexed axis.
+  std::uint64_t constant;                              // If values has no data.
+  Address fault;
+  Pass pass;
+  int32_t reduce;
+  // Whether totals are floats held as integers of the same order, with NaN at the winning end.
+  int32_t has_keys;
+  int32_t unused;
 };
 
 // Blocks sum their samples into pairs of float64, loss and weight, which one thread then adds up.
@@ -183,6 +204,10 @@ struct AttentionJob {
   int32_t unused;
 
   int64_t blocks() const { return tiles * splits * kv_heads * (q_offsets.data != 0 ? 1 : entries); }
+  // The most keys that the queries of one tile could see.
+  int64_t reach() const {
+    return std::clamp<int64_t>(left + right + tile, 0, std::min(keys, most_keys));
+  }
 };
 
 }  // namespace tilewright::gpu

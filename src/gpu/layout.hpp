@@ -10,6 +10,13 @@ Divisor divisor_of(int64_t size);
 
 inline Address address(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
+inline int64_t byte_stride(const TensorView& view, int axis) {
+  return view.strides[axis] * size_of(view.dtype);
+}
+
+// Entry 0 of an indexed axis, which a loop nest repeats.
+inline TensorView first_entry(const TensorView& view, int dim) { return slice(view, dim, 0, 1); }
+
 // Merged loops over some views, in the order of the first one's memory.
 class Loops {
  public:

@@ -9,6 +9,8 @@
 namespace tilewright::gpu {
 
 void run_elementwise(const ElementwiseProblem& problem, Queue& queue);
+// For its arithmetic. A float's power is computed in float64.
+bool needs_float64(const ElementwiseProblem& problem);
 
 void copy_contiguous(const CopyProblem& problem, Queue& queue);
 void copy_transposed(const CopyProblem& problem, Queue& queue);
@@ -29,9 +31,11 @@ const char* refuse_blocks(const CopyProblem& problem);
 const char* refuse_strided(const CopyProblem& problem);
 
 void run_gather(const GatherProblem& problem, Queue& queue);
-void run_scatter(const ScatterProblem& problem, Queue& queue);
+void scatter_in_order(const ScatterProblem& problem, Queue& queue);
+void scatter_by_atomics(const ScatterProblem& problem, Queue& queue);
 void run_nll_loss(const NllLossProblem& problem, Queue& queue);
 const char* refuse_scatter(const ScatterProblem& problem);
+const char* refuse_atomics(const ScatterProblem& problem);
 
 void run_prefill(const AttentionProblem& problem, Queue& queue);
 void run_decode(const AttentionProblem& problem, Queue& queue);
@@ -57,24 +61,33 @@ void run_on(const Problem& problem, Context& context) {
   Plan(problem, queue);
 }
 
+// A back end replaces those that it must make stricter.
+struct Refusals {
+  const char* (*program)(const ElementwiseProblem&) = nullptr;
+  const char* (*scatter)(const ScatterProblem&) = refuse_scatter;
+  const char* (*atomics)(const ScatterProblem&) = refuse_atomics;
+  const char* (*loss)(const NllLossProblem&) = nullptr;
+};
+
 // Call it after adding the prefill kernels, which come before decode.
 template <class Q>
 void add_shared_kernels(Backend& backend, const std::string& target,
-                        const char* (*refuse_program)(const ElementwiseProblem&) = nullptr) {
+                        const Refusals& refusals = {}) {
   backend.lend_memory = [](Device device, int64_t bytes, Context& context, const MemoryUser& use) {
     use(Q(device, context).scratch(bytes));
   };
   backend.attention.add({"decode." + target, run_on<Q, run_decode>, refuse_attention});
   backend.append_kv.add({"rows." + target, run_on<Q, run_append>, refuse_append});
   backend.merge_attention.add({"rows." + target, run_on<Q, run_merge>, refuse_merge});
-  backend.elementwise.add({"program." + target, run_on<Q, run_elementwise>, refuse_program});
+  backend.elementwise.add({"program." + target, run_on<Q, run_elementwise>, refusals.program});
   backend.copy.add({"contiguous." + target, run_on<Q, copy_contiguous>, refuse_contiguous});
   backend.copy.add({"transpose." + target, run_on<Q, copy_transposed>, refuse_transposed});
   backend.copy.add({"blocks." + target, run_on<Q, copy_blocks>, refuse_blocks});
   backend.copy.add({"strided." + target, run_on<Q, copy_strided>, refuse_strided});
   backend.gather.add({"items." + target, run_on<Q, run_gather>});
-  backend.scatter.add({"ordered." + target, run_on<Q, run_scatter>, refuse_scatter});
-  backend.nll_loss.add({"samples." + target, run_on<Q, run_nll_loss>});
+  backend.scatter.add({"atomic." + target, run_on<Q, scatter_by_atomics>, refusals.atomics});
+  backend.scatter.add({"ordered." + target, run_on<Q, scatter_in_order>, refusals.scatter});
+  backend.nll_loss.add({"samples." + target, run_on<Q, run_nll_loss>, refusals.loss});
 }
 
 // With fewer, a tile of the prefill kernel is mostly empty.

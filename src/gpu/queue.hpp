@@ -13,6 +13,12 @@ enum class AttentionKernel : std::uint8_t {
   append,  // Converts the rows of q into the last keys of k.
 };
 
+// The most of an ordered scatter that one launch may take.
+struct ScatterLimits {
+  int64_t list = INT64_MAX;  // Updates along the indexed axis, which may all go to one thread.
+  int64_t updates = INT64_MAX;
+};
+
 // One op's access to a device. Work runs in the order in which it is given.
 class Queue {
  public:
@@ -32,6 +38,9 @@ class Queue {
   virtual int most_lanes() = 0;
   // The queries in a block, for a job that lacks only its tiles and splits.
   virtual int tile_of(AttentionKernel kernel, const AttentionJob& job) = 0;
+  // These keep a block short, where the driver stops work that takes long.
+  virtual int64_t most_keys_in_block(const AttentionJob& /*job*/) { return INT32_MAX; }
+  virtual ScatterLimits scatter_limits() { return {}; }
 
   virtual void launch(const ElementwiseJob& job) = 0;
   virtual void launch(const ContiguousJob& job) = 0;
@@ -39,6 +48,7 @@ class Queue {
   virtual void launch(const BlocksJob& job) = 0;
   virtual void launch(const GatherJob& job) = 0;
   virtual void launch(const ScatterJob& job) = 0;
+  virtual void launch(const TotalsJob& job) = 0;
   virtual void launch(const LossJob& job) = 0;
   virtual void launch(AttentionKernel kernel, const AttentionJob& job) = 0;
 

@@ -24,6 +24,11 @@ int device_count(Device::Kind kind) {
   return backend->runtime == nullptr ? 1 : static_cast<int>(backend->runtime->models().size());
 }
 
+std::string obstacle_of(Device device) {
+  Runtime* runtime = built_backend(device.kind)->runtime;
+  return runtime == nullptr ? "" : runtime->obstacle(device.index);
+}
+
 bool kernel_exists(std::string_view name) {
   const auto has_it = [name](Device device) {
     return std::ranges::count(kernels(device), name) > 0;
@@ -41,6 +46,8 @@ const Backend& backend_for(std::string_view op, Device device) {
     fail<NotImplementedError>(op, "there is no ", device, ": ",
                               count == 0 ? why_absent(device.kind) : concat("found ", count));
   }
+  if (const std::string obstacle = obstacle_of(device); !obstacle.empty())
+    fail<NotImplementedError>(op, device, " cannot be used: ", obstacle);
   return *built_backend(device.kind);
 }
 
@@ -53,7 +60,9 @@ std::string_view version() { return TW_VERSION; }
 std::vector<Device> devices() {
   std::vector<Device> found;
   for (const auto kind : {Device::Kind::cpu, Device::Kind::cuda, Device::Kind::vulkan}) {
-    for (int index = 0; index < device_count(kind); ++index) found.push_back({kind, index});
+    for (int index = 0; index < device_count(kind); ++index) {
+      if (obstacle_of({kind, index}).empty()) found.push_back({kind, index});
+    }
   }
   return found;
 }
@@ -64,7 +73,12 @@ std::string model_of(Device device) {
 }
 
 std::string why_absent(Device::Kind kind) {
-  if (device_count(kind) > 0) return "";
+  std::string obstacle;
+  for (int index = 0; index < device_count(kind); ++index) {
+    obstacle = obstacle_of({kind, index});
+    if (obstacle.empty()) return "";
+  }
+  if (!obstacle.empty()) return obstacle;
   if (const Backend* backend = built_backend(kind)) return backend->runtime->absence();
   return concat("this build has no back end for it, which needs ",
                 kind == Device::Kind::cuda ? "nvcc" : "glslc and the Vulkan headers");

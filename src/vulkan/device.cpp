@@ -2,6 +2,8 @@
 
 #include "vulkan/device.hpp"
 
+#include <unistd.h>
+
 #include <cstring>
 #include <map>
 
@@ -17,7 +19,7 @@ namespace {
 constexpr int64_t kJobBytes = 1 << 20;
 constexpr int64_t kJobAlignment = 256;
 constexpr int64_t kStagingBytes = 16 << 20;
-constexpr int64_t kMostGroupsInARow = 65535;
+constexpr int64_t kMostGroupsInADispatch = 65535;  // All that every device takes.
 
 class VulkanGpu final : public Gpu {
  public:
@@ -61,25 +63,25 @@ class VulkanGpu final : public Gpu {
   }
 
   void record(const Dispatch& dispatch, std::span<const std::byte> job) override {
-    if (dispatch.groups == 0) return;
-    const int64_t rows = ceil_div(dispatch.groups, kMostGroupsInARow);
-    if (rows > kMostGroupsInARow) fail<NotImplementedError>("vulkan", "the tensor is too large");
-    if (job_bytes_ + std::ssize(job) > kJobBytes) finish();
-    record_step([&] {
-      const Push push{jobs_.address + job_bytes_, jobs_.address,
-                      static_cast<std::uint32_t>(dispatch.groups)};
-      commands_.bindPipeline(vk::PipelineBindPoint::eCompute, pipelines_.get(dispatch));
-      commands_.pushConstants<Push>(pipelines_.layout(), vk::ShaderStageFlagBits::eCompute, 0,
-                                    push);
-      std::memcpy(jobs_.mapped + job_bytes_, job.data(), job.size());
-      job_bytes_ += round_up(std::ssize(job), kJobAlignment);
-      commands_.dispatch(ceil_div(dispatch.groups, rows), rows, 1);
-    });
+    if (dispatch.groups > UINT32_MAX)
+      fail<NotImplementedError>("vulkan", "the tensor is too large");
+    const Pace& pace = adapter_.abilities.pace;
+    for (int64_t first = 0; first < dispatch.groups;) {
+      const bool is_full = work_ + dispatch.work.of(1, pace) > pace.budget;
+      if (is_full || job_bytes_ + std::ssize(job) > kJobBytes) finish();
+      const int64_t count =
+          std::min(dispatch.groups - first, dispatch.work.groups_within(pace.budget - work_, pace));
+      record_groups(dispatch, job, {first, first + count});
+      work_ += dispatch.work.of(count, pace);
+      first += count;
+    }
   }
 
   void finish() override {
     if (!std::exchange(is_recording_, false)) return;
     job_bytes_ = kJobAlignment;
+    work_ = 0;
+    ++submissions_;
     translating_errors([&] {
       if (adapter_.tick_seconds > 0)
         commands_.writeTimestamp(vk::PipelineStageFlagBits::eBottomOfPipe, *timestamps_, 1);
@@ -90,7 +92,8 @@ class VulkanGpu final : public Gpu {
       if (adapter_.tick_seconds == 0) return;
       const auto [status, ticks] = timestamps_.getResults<std::uint64_t>(
           0, 2, 16, 8, vk::QueryResultFlagBits::e64 | vk::QueryResultFlagBits::eWait);
-      busy_seconds_ += static_cast<double>(ticks[1] - ticks[0]) * adapter_.tick_seconds;
+      busy_seconds_ +=
+          static_cast<double>((ticks[1] - ticks[0]) & adapter_.tick_mask) * adapter_.tick_seconds;
     });
     pipelines_.save();
   }
@@ -101,7 +104,7 @@ class VulkanGpu final : public Gpu {
     };
     finish();
     const auto [buffer, offset] = pool_.locate(memory);
-    if (buffer.mapped != nullptr)
+    if (buffer.mapped != nullptr && (is_upload || buffer.is_cached))
       return static_cast<void>(move(host, buffer.mapped + offset, bytes));
     if (!staging_)
       translating_errors([&] { staging_.emplace(adapter_, device_, kStagingBytes, Place::host); });
@@ -122,7 +125,24 @@ class VulkanGpu final : public Gpu {
     return busy_seconds_;
   }
 
+  int64_t submissions() const override { return submissions_; }
+
  private:
+  void record_groups(const Dispatch& dispatch, std::span<const std::byte> job, Range groups) {
+    record_step([&] {
+      commands_.bindPipeline(vk::PipelineBindPoint::eCompute, pipelines_.get(dispatch));
+      for (int64_t first = groups.begin; first < groups.end; first += kMostGroupsInADispatch) {
+        const Push push{jobs_.address + job_bytes_, jobs_.address,
+                        static_cast<std::uint32_t>(first)};
+        commands_.pushConstants<Push>(pipelines_.layout(), vk::ShaderStageFlagBits::eCompute, 0,
+                                      push);
+        commands_.dispatch(std::min(groups.end - first, kMostGroupsInADispatch), 1, 1);
+      }
+      std::memcpy(jobs_.mapped + job_bytes_, job.data(), job.size());
+      job_bytes_ += round_up(std::ssize(job), kJobAlignment);
+    });
+  }
+
   void free_idle_memory() {
     finish();
     pool_.free_idle();
@@ -162,23 +182,39 @@ class VulkanGpu final : public Gpu {
   Pipelines pipelines_;
   bool is_recording_ = false;
   int64_t job_bytes_ = kJobAlignment;
+  int64_t work_ = 0;  // Recorded since the last submission.
+  int64_t submissions_ = 0;
   double busy_seconds_ = 0;
 };
+
+// The loader hides a driver that is built on another API, such as MoltenVK, unless it is asked for.
+vk::raii::Instance create_instance(const vk::raii::Context& loader) {
+  const vk::ApplicationInfo application("tilewright", 0, nullptr, 0, VK_API_VERSION_1_2);
+  vk::InstanceCreateInfo info({}, &application);
+  const char* const portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;
+  if (names(loader.enumerateInstanceExtensionProperties(), portability)) {
+    info.setFlags(vk::InstanceCreateFlagBits::eEnumeratePortabilityKHR)
+        .setPEnabledExtensionNames(portability);
+  }
+  return {loader, info};
+}
 
 class VulkanRuntime final : public Runtime {
  public:
   VulkanRuntime() {
     try {
-      const vk::ApplicationInfo application("tilewright", 0, nullptr, 0, VK_API_VERSION_1_2);
-      instance_.emplace(loader_.emplace(), vk::InstanceCreateInfo({}, &application));
+      const Settings settings = Settings::read();
+      instance_.emplace(create_instance(loader_.emplace()));
       for (vk::raii::PhysicalDevice& physical : vk::raii::PhysicalDevices(*instance_)) {
-        Adapter adapter(std::move(physical));
+        Adapter adapter(std::move(physical), settings);
         if (adapter.lacks.empty()) {
           adapters_.push_back(std::move(adapter));
         } else {
           absence_ = concat(adapter.name, " lacks ", adapter.lacks);
         }
       }
+    } catch (const ValueError& error) {
+      absence_ = error.what();
     } catch (const std::exception& error) {
       absence_ = concat(loader_ ? "no driver could be used: " : "the Vulkan loader is missing: ",
                         error.what());
@@ -190,6 +226,11 @@ class VulkanRuntime final : public Runtime {
   const Abilities& abilities(int device) const { return adapters_[device].abilities; }
 
   Gpu& open(int device) {
+    if (is_forked()) {
+      fail<Error>("vulkan",
+                  "a driver cannot be used after a fork: start processes by 'spawn', or fork "
+                  "before any device is listed or used");
+    }
     const std::scoped_lock lock(mutex_);
     return translating_errors(
         [&]() -> Gpu& { return gpus_.try_emplace(device, adapters_[device]).first->second; });
@@ -197,13 +238,14 @@ class VulkanRuntime final : public Runtime {
 
   const std::vector<std::string>& models() override { return models_; }
   std::string absence() override { return absence_; }
+  Arithmetic arithmetic(int device) override { return abilities(device).arithmetic; }
 
   void* allocate(int device, int64_t bytes) override {
     return locked(device, [&](Gpu& gpu) { return gpu.allocate(bytes); });
   }
 
   void release(int device, void* memory) noexcept override {
-    locked(device, [&](Gpu& gpu) { gpu.release(memory); });
+    if (!is_forked()) locked(device, [&](Gpu& gpu) { gpu.release(memory); });
   }
 
   void upload(int device, const void* host, void* to, int64_t bytes,
@@ -228,6 +270,9 @@ class VulkanRuntime final : public Runtime {
   }
 
  private:
+  // The driver's threads stay with the parent, and a wait for them would never end.
+  bool is_forked() const { return getpid() != process_; }
+
   template <class Call>
   std::invoke_result_t<Call, Gpu&> locked(int device, Call call) {
     Gpu& gpu = open(device);
@@ -235,6 +280,7 @@ class VulkanRuntime final : public Runtime {
     return call(gpu);
   }
 
+  pid_t process_ = getpid();
   std::optional<vk::raii::Context> loader_;
   std::optional<vk::raii::Instance> instance_;
   std::vector<Adapter> adapters_;

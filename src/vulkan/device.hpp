@@ -8,23 +8,29 @@
 
 #include "gpu/jobs.hpp"
 #include "ops/runtime.hpp"
+#include "vulkan/work.hpp"
 
 namespace tilewright::vulkan {
 
 struct Abilities {
-  bool has_float64 = false;
-  int matrix_side =
-      0;  // Of float16 cooperative matrices with float32 sums, or 0 if there are none.
+  Arithmetic arithmetic;
+  // Of float16 cooperative matrices with float32 sums, or 0 if there are none.
+  int matrix_side = 0;
+  bool has_float_atomics = false;  // For sums of float32.
   bool is_software = false;
+  int64_t shared_bytes = 0;
+  Pace pace;
 };
 
 struct Dispatch {
   std::string_view shader;
   std::vector<std::uint32_t> constants;  // By their constant_id.
   int64_t groups;
+  Work work;
 };
 
-// One device. Work is recorded, and submitted together when its results are needed.
+// One device. Work is recorded, and submitted together when its results are needed or it fills
+// the budget of a submission.
 class Gpu {
  public:
   virtual ~Gpu() = default;
@@ -45,12 +51,14 @@ class Gpu {
   virtual void transfer(void* host, void* memory, int64_t bytes, bool is_upload) = 0;
   virtual double busy_seconds() = 0;
 
+  virtual int64_t submissions() const = 0;
+
   std::recursive_mutex mutex;  // Held around every call.
 };
 
 const Abilities& abilities_of(int device);
 
-// Opened on first use.
+// Opened on first use. It throws in a process that was forked after the devices were listed.
 Gpu& gpu_at(int device);
 
 Runtime& runtime();

@@ -5,37 +5,19 @@
 #include <map>
 
 #include "vulkan/adapter.hpp"
+#include "vulkan/memory_types.hpp"
 
 namespace tilewright::vulkan {
-
-enum class Place : bool { host, device };
 
 struct Buffer {
   Buffer(const Adapter& adapter, const vk::raii::Device& device, int64_t bytes, Place place)
       : handle(device, {{}, static_cast<vk::DeviceSize>(bytes), kUsage}) {
-    using Flag = vk::MemoryPropertyFlagBits;
-    const bool is_mapped = place == Place::host || adapter.shares_memory;
-    const vk::MemoryPropertyFlags needed =
-        is_mapped ? Flag::eHostVisible | Flag::eHostCoherent : Flag::eDeviceLocal;
-    // The host reads uncached memory very slowly.
-    const vk::MemoryPropertyFlags liked = is_mapped ? needed | Flag::eHostCached : needed;
-    const vk::MemoryRequirements requirements = handle.getMemoryRequirements();
-    const auto types = adapter.physical.getMemoryProperties();
-    const auto first_with = [&](vk::MemoryPropertyFlags flags) -> std::optional<std::uint32_t> {
-      for (std::uint32_t i = 0; i < types.memoryTypeCount; ++i) {
-        if ((requirements.memoryTypeBits >> i & 1U) != 0 &&
-            (types.memoryTypes[i].propertyFlags & flags) == flags)
-          return i;
-      }
-      return std::nullopt;
-    };
-    const vk::MemoryAllocateFlagsInfo flags(vk::MemoryAllocateFlagBits::eDeviceAddress);
-    memory = {device, vk::MemoryAllocateInfo(requirements.size, first_with(liked).value_or(
-                                                                    first_with(needed).value_or(0)))
-                          .setPNext(&flags)};
+    const std::uint32_t flags = allocate(adapter, device, place);
     handle.bindMemory(*memory, 0);
     address = device.getBufferAddress({*handle});
-    if (is_mapped) mapped = static_cast<std::byte*>(memory.mapMemory(0, VK_WHOLE_SIZE));
+    if (place == Place::device || (flags & kMappable) != kMappable) return;
+    mapped = static_cast<std::byte*>(memory.mapMemory(0, VK_WHOLE_SIZE));
+    is_cached = (flags & kHostCached) != 0;
   }
 
   static constexpr auto kUsage =
@@ -45,6 +27,30 @@ struct Buffer {
   vk::raii::Buffer handle;
   gpu::Address address = 0;
   std::byte* mapped = nullptr;
+  bool is_cached = false;  // The host reads other mapped memory very slowly.
+
+ private:
+  // From the best type that has room. Returns that type's flags.
+  std::uint32_t allocate(const Adapter& adapter, const vk::raii::Device& device, Place place) {
+    const vk::MemoryRequirements needs = handle.getMemoryRequirements();
+    const auto all = adapter.physical.getMemoryProperties();
+    std::vector<std::uint32_t> types(all.memoryTypeCount);
+    for (std::uint32_t i = 0; i < types.size(); ++i) {
+      const bool fits = (needs.memoryTypeBits >> i & 1U) != 0 &&
+                        needs.size <= all.memoryHeaps[all.memoryTypes[i].heapIndex].size;
+      if (fits) types[i] = static_cast<std::uint32_t>(all.memoryTypes[i].propertyFlags);
+    }
+    const vk::MemoryAllocateFlagsInfo addressable(vk::MemoryAllocateFlagBits::eDeviceAddress);
+    for (const std::uint32_t type : rank_memory_types(types, place)) {
+      try {
+        memory = {device, vk::MemoryAllocateInfo(needs.size, type).setPNext(&addressable)};
+        return types[type];
+      } catch (const vk::OutOfDeviceMemoryError&) {
+        continue;
+      }
+    }
+    throw std::bad_alloc();
+  }
 };
 
 // Drivers allow few allocations and make them slowly. So small blocks are cut from slabs, and freed
@@ -111,7 +117,9 @@ class Pool {
   static constexpr int64_t kMostIdleBytes = int64_t{1} << 30;
 
   gpu::Address add_buffer(int64_t bytes) {
-    Buffer buffer(adapter_, device_, bytes, Place::device);
+    constexpr int64_t kOutsideThePool = 2;  // For jobs and staging.
+    if (std::ssize(buffers_) + kOutsideThePool >= adapter_.most_buffers) throw std::bad_alloc();
+    Buffer buffer(adapter_, device_, bytes, adapter_.shares_memory ? Place::shared : Place::device);
     const gpu::Address address = buffer.address;
     buffers_.emplace(address, std::move(buffer));
     return address;

@@ -9,10 +9,11 @@ namespace {
 using gpu::AttentionKernel;
 
 // As in the shaders.
-constexpr int kGroupSize = 64;
 constexpr int kPrefillQueries = 16;
 constexpr int kDecodeQueries = 4;
 constexpr int kContiguousBytes = 64;  // Or 16 values, for each invocation.
+// Enough for prefill, and for decode at any head size. Vulkan promises half as much.
+constexpr int64_t kAmpleSharedBytes = 32 << 10;
 
 // The smallest of some sizes that is enough. Few sizes mean few pipelines to compile.
 std::uint32_t size_class(int64_t needed, std::initializer_list<std::uint32_t> sizes) {
@@ -22,7 +23,11 @@ std::uint32_t size_class(int64_t needed, std::initializer_list<std::uint32_t> si
 template <bool UsesMatrices>
 class Queue final : public gpu::Queue {
  public:
-  Queue(Device on, Context& in) : gpu::Queue(on, in), gpu_(gpu_at(on.index)), lock_(gpu_.mutex) {
+  Queue(Device on, Context& in)
+      : gpu::Queue(on, in),
+        abilities_(abilities_of(on.index)),
+        gpu_(gpu_at(on.index)),
+        lock_(gpu_.mutex) {
     if (is_outermost()) gpu_.raise_fault();
   }
 
@@ -43,23 +48,30 @@ class Queue final : public gpu::Queue {
 
   gpu::Address fault() override { return gpu_.fault_address(); }
   // Vulkan does not tell how many compute units there are.
-  int64_t blocks_to_fill() override { return abilities_of(device.index).is_software ? 16 : 256; }
+  int64_t blocks_to_fill() override { return abilities_.is_software ? 16 : 256; }
   int most_lanes() override { return 4; }
 
   int tile_of(AttentionKernel kernel, const gpu::AttentionJob& job) override {
     if (kernel == AttentionKernel::prefill) return kPrefillQueries;
-    const bool has_one_query = job.rows == 1 && job.heads == job.kv_heads;
-    return kernel == AttentionKernel::decode && has_one_query ? 1 : kDecodeQueries;
+    if (kernel != AttentionKernel::decode) return kDecodeQueries;
+    if (job.rows == 1 && job.heads == job.kv_heads) return 1;
+    const bool fits =
+        std::max(job.d, job.dv) <= 256 || abilities_.shared_bytes >= kAmpleSharedBytes;
+    return fits ? kDecodeQueries : kDecodeQueries / 2;
   }
 
+  // Splits cost memory, so a group may take as long as two submissions should.
+  int64_t most_keys_in_block(const gpu::AttentionJob& job) override {
+    return 2 * abilities_.pace.budget / work_per_key(job);
+  }
+
+  gpu::ScatterLimits scatter_limits() override { return scatter_limits_at(abilities_.pace); }
+
   void launch(const gpu::ElementwiseJob& job) override {
-    const bool is_wide = job.word_size == 8;
-    // A float's power is computed in float64.
-    const bool needs_float64 = job.has_float64 != 0 || job.has_float_power != 0;
-    walk(needs_float64 ? float64_shader("program_f64")
-         : is_wide     ? "program_wide"
-                       : "program",
-         job, {size_class(job.slots, {4, 32, kMaxInstructions})});
+    walk(job.needs_float64 != 0 ? "program_f64"
+         : job.word_size == 8   ? "program_wide"
+                                : "program",
+         job, program_work(job), {size_class(job.slots, {4, 32, kMaxInstructions})});
   }
 
   void launch(const gpu::ContiguousJob& job) override {
@@ -67,53 +79,58 @@ class Queue final : public gpu::Queue {
         ceil_div(job.count, job.from_dtype == job.to_dtype ? kContiguousBytes : 16);
     record({"contiguous",
             {std::uint32_t(job.from_dtype), std::uint32_t(job.to_dtype)},
-            ceil_div(items, kGroupSize)},
+            ceil_div(items, kGroupSize),
+            {2 * kGroupSize * kContiguousBytes * kStreamedByte}},
            job);
   }
 
   void launch(const gpu::TransposeJob& job) override {
-    walk("transpose", job, {std::uint32_t(size_of(static_cast<DType>(job.to.dtype)))}, 1);
+    const int64_t size = size_of(static_cast<DType>(job.to.dtype));
+    walk("transpose", job, scattered_work(size), {std::uint32_t(size)}, 1);
   }
 
-  void launch(const gpu::BlocksJob& job) override { walk("blocks", job); }
+  void launch(const gpu::BlocksJob& job) override {
+    walk("blocks", job, scattered_work(kBlockValues));
+  }
   void launch(const gpu::GatherJob& job) override {
-    walk("gather", job, {std::uint32_t(job.size)});
+    walk("gather", job, scattered_work(2), {std::uint32_t(job.size)});
   }
 
   void launch(const gpu::ScatterJob& job) override {
     const bool computes_float64 =
         static_cast<DType>(job.table.dtype) == DType::f64 && job.reduce != 0;
-    walk(computes_float64 ? float64_shader("scatter_f64") : "scatter", job);
+    walk(computes_float64 ? "scatter_f64" : "scatter", job, scatter_work(job, abilities_.pace));
+  }
+
+  void launch(const gpu::TotalsJob& job) override {
+    walk(abilities_.has_float_atomics ? "totals_float_atomics" : "totals", job,
+         atomic_work(abilities_.pace));
   }
 
   void launch(const gpu::LossJob& job) override {
-    using Pass = gpu::LossJob::Pass;
-    const bool is_wide = abilities_of(device.index).has_float64 ||
-                         static_cast<DType>(job.scores.dtype) == DType::f64;
-    record({is_wide ? float64_shader("loss_f64") : "loss",
+    const bool is_total = job.pass == gpu::LossJob::Pass::total;
+    const int64_t rounds = is_total ? 1 : job.walk.count / (job.blocks * kGroupSize) + 1;
+    record({abilities_.arithmetic.has_float64 ? "loss_f64" : "loss",
             {kMaxRank, 1},
-            job.pass == Pass::total ? 1 : job.blocks},
+            is_total ? 1 : job.blocks,
+            scattered_work(3 * rounds)},
            job);
   }
 
   void launch(AttentionKernel kernel, const gpu::AttentionJob& job) override {
-    if (kernel == AttentionKernel::finish) return record({"finish", {}, job.blocks()}, job);
-    if (kernel == AttentionKernel::append) return record({"append", {}, job.blocks()}, job);
+    const Work work = attention_work(kernel, job);
+    if (kernel == AttentionKernel::finish) return record({"finish", {}, job.blocks(), work}, job);
+    if (kernel == AttentionKernel::append) return record({"append", {}, job.blocks(), work}, job);
     const std::string_view prefill = UsesMatrices ? "prefill_matrices" : "prefill";
     record({kernel == AttentionKernel::prefill ? prefill : "decode",
             {std::uint32_t(job.tile), size_class(std::max(job.d, job.dv), {128, 256, kMaxHeadSize}),
-             std::uint32_t(UsesMatrices ? abilities_of(device.index).matrix_side : 0)},
-            job.blocks()},
+             std::uint32_t(UsesMatrices ? abilities_.matrix_side : 0)},
+            job.blocks(),
+            work},
            job);
   }
 
  private:
-  std::string_view float64_shader(std::string_view name) const {
-    if (!abilities_of(device.index).has_float64)
-      fail<NotImplementedError>("vulkan", "this op needs float64, which ", device, " lacks");
-    return name;
-  }
-
   template <class Job>
   void record(const Dispatch& dispatch, const Job& job) {
     gpu_.record(dispatch, std::as_bytes(std::span(&job, 1)));
@@ -121,19 +138,34 @@ class Queue final : public gpu::Queue {
 
   // The first two constants are those of tile/walk.glsl.
   template <class Job>
-  void walk(std::string_view shader, const Job& job, std::vector<std::uint32_t> constants = {},
-            int items_in_group = kGroupSize) {
+  void walk(std::string_view shader, const Job& job, Work work,
+            std::vector<std::uint32_t> constants = {}, int items_in_group = kGroupSize) {
     constants.insert(constants.begin(),
                      {size_class(job.walk.rank, {3, kMaxRank}), std::uint32_t(job.walk.is_wide)});
-    record({shader, std::move(constants), ceil_div(job.walk.count, items_in_group)}, job);
+    record({shader, std::move(constants), ceil_div(job.walk.count, items_in_group), work}, job);
   }
 
+  const Abilities& abilities_;
   Gpu& gpu_;
   std::scoped_lock<std::recursive_mutex> lock_;
   std::vector<void*> scratch_;
 };
 
+template <class Problem>
+const Abilities& abilities_for(const Problem& problem) {
+  return abilities_of(gpu::device_of(problem).index);
+}
+
+// `tilewright check` takes a reason that starts with kDeviceLacks as a skip.
+template <class Problem>
+const char* refuse_float64(const Problem& problem, bool needs_it) {
+  return needs_it && !abilities_for(problem).arithmetic.has_float64 ? "the device lacks float64"
+                                                                    : nullptr;
+}
+
 const char* refuse_prefill(const AttentionProblem& problem) {
+  if (abilities_for(problem).shared_bytes < kAmpleSharedBytes)
+    return "the device lacks 32 KiB of shared memory";
   if (const char* reason = gpu::refuse_attention(problem)) return reason;
   return std::max(problem.d, problem.dv) <= 256 ? nullptr : "head sizes must be at most 256";
 }
@@ -142,8 +174,7 @@ const char* refuse_matrices(const AttentionProblem& problem) {
   const auto is_f16 = [](const TensorView& view) { return view.dtype == DType::f16; };
   if (!is_f16(problem.q) || !is_f16(problem.k) || !is_f16(problem.v))
     return "q, k and v must be float16";
-  if (abilities_of(problem.q.device.index).matrix_side == 0)
-    return "the device has no cooperative matrices";
+  if (abilities_for(problem).matrix_side == 0) return "the device lacks cooperative matrices";
   return refuse_prefill(problem);
 }
 
@@ -155,7 +186,27 @@ const char* refuse_program(const ElementwiseProblem& problem) {
   };
   return std::ranges::any_of(problem.program, is_missing)
              ? "Vulkan has no pow or exact gelu in float64"
-             : nullptr;
+             : refuse_float64(problem, gpu::needs_float64(problem));
+}
+
+const char* refuse_scatter(const ScatterProblem& problem) {
+  if (const char* reason = gpu::refuse_scatter(problem)) return reason;
+  return refuse_float64(problem,
+                        problem.access.table.dtype == DType::f64 && problem.reduce != Reduce::none);
+}
+
+const char* refuse_atomics(const ScatterProblem& problem) {
+  if (const char* reason = gpu::refuse_atomics(problem)) return reason;
+  if (problem.reduce == Reduce::none) return nullptr;
+  const DType dtype = problem.access.table.dtype;
+  const bool adds = problem.reduce == Reduce::sum || problem.reduce == Reduce::mean;
+  if (dtype == DType::f64 || (dtype == DType::i64 && !adds)) return "the atomics have 32 bits";
+  const bool can_add = !is_floating(dtype) || abilities_for(problem).has_float_atomics;
+  return adds && !can_add ? "the device lacks atomic sums of floats" : nullptr;
+}
+
+const char* refuse_loss(const NllLossProblem& problem) {
+  return refuse_float64(problem, problem.scores.dtype == DType::f64);
 }
 
 bool any_device_has_matrices() {
@@ -174,7 +225,8 @@ Backend gather_kernels() {
   }
   backend.attention.add({"prefill.vulkan", gpu::run_on<Queue<false>, gpu::run_prefill>,
                          refuse_prefill, gpu::has_many_queries});
-  gpu::add_shared_kernels<Queue<false>>(backend, "vulkan", refuse_program);
+  gpu::add_shared_kernels<Queue<false>>(
+      backend, "vulkan", {refuse_program, refuse_scatter, refuse_atomics, refuse_loss});
   return backend;
 }
 

@@ -24,13 +24,19 @@ struct Mode {
 };
 constexpr Mode kDenormPreserve{4464, 4459};
 constexpr Mode kSignedZeroInfNanPreserve{4466, 4461};
+constexpr Mode kRoundingModeRte{4467, 4462};
 
-void ask_for(Words& code, Mode mode, std::uint32_t bits) {
+void ask_for(Words& code, Mode mode, Widths widths) {
+  if (widths == 0) return;
+  code.insert(code.begin() + kHeaderWords, {2 << 16 | kOpCapability, mode.capability});
   auto first_mode = code.begin() + kHeaderWords;
   while ((*first_mode & 0xffff) != kOpExecutionMode) first_mode += *first_mode >> 16;
   const std::uint32_t entry_point = first_mode[1];
-  code.insert(first_mode, {4 << 16 | kOpExecutionMode, entry_point, mode.number, bits});
-  code.insert(code.begin() + kHeaderWords, {2 << 16 | kOpCapability, mode.capability});
+  for (const std::uint32_t bits : {16, 32, 64}) {
+    if ((widths & bits) == 0) continue;
+    first_mode =
+        code.insert(first_mode, {4 << 16 | kOpExecutionMode, entry_point, mode.number, bits});
+  }
 }
 
 }  // namespace
@@ -40,11 +46,9 @@ bool has_shader(std::string_view name) { return shaders().contains(name); }
 // GLSL could ask only at build time, and a device that lacks a mode refuses the shader.
 Words spirv_of(std::string_view name, FloatModes modes) {
   Words code = shaders().at(name);
-  if (modes.nan_32) ask_for(code, kSignedZeroInfNanPreserve, 32);
-  if (modes.subnormals_32) ask_for(code, kDenormPreserve, 32);
-  if (!name.ends_with("f64")) return code;
-  if (modes.nan_64) ask_for(code, kSignedZeroInfNanPreserve, 64);
-  if (modes.subnormals_64) ask_for(code, kDenormPreserve, 64);
+  ask_for(code, kSignedZeroInfNanPreserve, modes.keeps_nan);
+  ask_for(code, kDenormPreserve, modes.keeps_subnormals);
+  ask_for(code, kRoundingModeRte, modes.rounds_to_nearest);
   return code;
 }
 

@@ -10,14 +10,18 @@ namespace tilewright::vulkan {
 // Every shader's push constants.
 struct Push {
   std::uint64_t job_address, fault_address;
-  std::uint32_t group_count;
+  std::uint32_t first_group;
   std::uint32_t two = 2;
 };
 
-// What a device will keep if a shader asks. Otherwise its compiler may assume these away.
+// The sum of some of 16, 32 and 64.
+using Widths = std::uint32_t;
+
+// The floats for which a device will do these if a shader asks. Otherwise it need not.
 struct FloatModes {
-  bool nan_32, nan_64;  // And infinities and signed zeros.
-  bool subnormals_32, subnormals_64;
+  Widths keeps_nan = 0;  // And infinities and signed zeros.
+  Widths keeps_subnormals = 0;
+  Widths rounds_to_nearest = 0;
 };
 
 bool has_shader(std::string_view name);

@@ -2,7 +2,7 @@
 find_package(Boost REQUIRED CONFIG COMPONENTS context)
 set(system_source ${PROJECT_SOURCE_DIR}/src/ops/system.cpp)
 add_library(tilewright_emulated OBJECT ${cuda_sources} ${system_source}
-  emulator/scheduler.cpp emulator/tensor_cores.cpp)
+  emulator/scheduler.cpp emulator/streams.cpp emulator/tensor_cores.cpp)
 set_source_files_properties(${cuda_sources} PROPERTIES LANGUAGE CXX)
 set_property(SOURCE ${system_source}
   PROPERTY COMPILE_DEFINITIONS TW_WITH_CUDA TW_VERSION="${PROJECT_VERSION}")

@@ -3,6 +3,8 @@
 #include "core/view.hpp"
 #include "cuda/tile/walk.cuh"
 #include "gpu/layout.hpp"
+#include "ops/runtime.hpp"
+#include "support.hpp"
 #include "tilewright/tilewright.hpp"
 
 namespace tilewright {
@@ -22,12 +24,79 @@ TEST(Cuda, OpsUseOnlyTheCallersStreamAndNeverWait) {
 
   attention(slice(x, 0, 0, 1), x, x, out, {}, context);
   index_add(x, 0, index, x, x, context);
+  scatter(x, 0, unsqueeze(index, 1), 1, x, Reduce::mean, Order::any, context);
   copy(slice(x, 0, 0, 9), slice(x, 0, 1, 9), context);
   nll_loss_backward(select(select(out, 0, 0), 0, 0), index, x, {}, context);
 
   EXPECT_EQ(emulator::log.streams, std::set{reinterpret_cast<cudaStream_t>(&marker)});
   EXPECT_EQ(emulator::log.waits, 0);
   EXPECT_EQ(emulator::log.scratch_in_use, 0);
+}
+
+// What the default stream reads of a zero, after another stream has added one to it.
+float read_after(const std::function<void(void* stream)>& wait) {
+  const float zero = 0;
+  const Tensor x = to(view(&zero, {}), kCuda);
+  int stream = 0;
+  Context context;
+  context.set_stream(&stream);
+  add({x.view(), 1}, x, context);
+  wait(&stream);
+  return *static_cast<float*>(to(x, Device{}).view().storage);
+}
+
+TEST(Cuda, StreamsAreOrderedOnlyWhenAsked) {
+  Runtime& runtime = runtime_for("test", kCuda);
+  EXPECT_EQ(read_after([](void*) {}), 0);
+  EXPECT_EQ(read_after([&](void* stream) { runtime.order_streams(0, nullptr, stream); }), 0);
+  EXPECT_EQ(read_after([&](void* stream) {
+              emulator::log = {};
+              runtime.order_streams(0, stream, nullptr);
+              EXPECT_EQ(emulator::log.waits, 0);
+            }),
+            1);
+  // Freeing a tensor waits for every stream.
+  EXPECT_EQ(read_after([](void*) { const Tensor freed(DType::f32, {}, kCuda); }), 1);
+}
+
+TEST(Cuda, ACapturedStreamWaitsForNoOther) {
+  int marker = 0;
+  emulator::log.captured = reinterpret_cast<cudaStream_t>(&marker);
+  EXPECT_NO_THROW(runtime_for("test", kCuda).order_streams(0, nullptr, &marker));
+  EXPECT_NO_THROW(runtime_for("test", kCuda).order_streams(0, &marker, nullptr));
+  emulator::log = {};
+}
+
+TEST(Cuda, WorkOnOneCardLeavesTheOthersAndTheThreadAlone) {
+  for (const int* before : {&emulator::cards[0], static_cast<int*>(nullptr)}) {
+    emulator::context = before;
+    emulator::cards_in_use.clear();
+    {
+      const float one = 1;
+      const Tensor x = to(view(&one, {}), {Device::Kind::cuda, 2});
+      add({x.view(), 1}, x);
+      EXPECT_EQ(*static_cast<float*>(to(x, Device{}).view().storage), 2);
+    }
+    EXPECT_EQ(emulator::cards_in_use, std::set{2});
+    EXPECT_EQ(emulator::context, before);
+  }
+}
+
+TEST(Cuda, AnOldCardIsNotListedAndKeepsItsNumber) {
+  EXPECT_EQ(devices(), (std::vector<Device>{{}, kCuda, {Device::Kind::cuda, 2}}));
+  EXPECT_TRUE(throws<NotImplementedError>("compute capability 7.5, and 8.0 is needed", [] {
+    Tensor(DType::f32, {1}, {Device::Kind::cuda, 1});
+  }));
+}
+
+TEST(Cuda, OnlyOldCardsAreExplained) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process lists the cards again.
+  const auto explain = [] {
+    emulator::cards.fill(75);
+    std::cerr << why_absent(Device::Kind::cuda);
+    std::_Exit(static_cast<int>(devices().size()));
+  };
+  EXPECT_EXIT(explain(), testing::ExitedWithCode(1), "compute capability 7.5");
 }
 
 TEST(Cuda, MultiplyShiftDividesExactly) {

@@ -40,6 +40,9 @@ TEST_P(GpuConformance, EveryKernelMatchesTheReference) {
   const auto report = conformance::run(GetParam(), {.device = gpu(), .quick = is_quick});
   EXPECT_FALSE(report.cases_by_kernel.empty());
   for (const std::string& failure : report.failures) ADD_FAILURE() << failure;
+  // A skip must not hide a fault.
+  const bool hides_features = std::getenv("TILEWRIGHT_VULKAN_MASK") != nullptr;
+  for (const auto& skip : report.skipped) EXPECT_TRUE(hides_features) << skip.first;
 }
 
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuConformance,
@@ -98,6 +101,56 @@ TEST(Gpu, SumsManyDuplicates) {
   const Tensor total = filled(0, {1});
   scatter(total, 0, upload(std::vector(100000, 0), {100000}), 1, total, Reduce::sum);
   EXPECT_EQ(download(total)[0], 100000);
+}
+
+// The first element of zeros, once `values` have all gone to it.
+float reduced(const std::vector<float>& values, DType dtype, Reduce reduce, Order order) {
+  const Dims sizes{std::ssize(values)};
+  const Tensor source(dtype, sizes, gpu());
+  const Tensor total(dtype, {2}, gpu());
+  const Tensor result = filled(0, {2});
+  copy(upload(values, sizes), source);
+  copy(result, total);
+  scatter(total, 0, upload(std::vector(values.size(), 0), sizes), source.view(), total, reduce,
+          order);
+  copy(total, result);
+  return download(result)[0];
+}
+
+TEST(Duplicates, AreRoundedAndDividedOnce) {
+  // In half precision the first values would swallow the ones.
+  std::vector<float> values(20001, 1);
+  values.front() = 0x1p23F;
+  values.back() = -0x1p23F - 19840;
+  std::vector<float> steps(19999, 2);
+  std::fill_n(steps.begin(), 10000, -10);
+  for (const Order order : {Order::by_index, Order::any}) {
+    EXPECT_EQ(reduced(values, DType::f32, Reduce::sum, order), 159);
+    EXPECT_EQ(reduced(values, DType::bf16, Reduce::sum, order), 19968);
+    EXPECT_EQ(reduced(steps, DType::f32, Reduce::mean, order), -80002.0F / 20000);
+    EXPECT_EQ(reduced(steps, DType::i64, Reduce::mean, order), -5);
+    EXPECT_EQ(reduced(steps, DType::f16, Reduce::amin, order), -10);
+  }
+}
+
+TEST(Duplicates, AreSummedInOrderByDefault) {
+  std::vector<float> values(20000);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = 1 / static_cast<float>(i % 977 + 1);
+  EXPECT_EQ(reduced(values, DType::f32, Reduce::sum, Order::by_index),
+            std::accumulate(values.begin(), values.end(), 0.0F));
+}
+
+TEST(Gpu, AtomicsServeOnlyOnRequestAndCheckIndices) {
+  const Tensor total = filled(1, {2});
+  const Tensor values = upload({-3.0F, 4.0F, 5.0F});
+  Context context;
+  scatter(total, 0, upload({0, 0, 0}), values.view(), total, Reduce::amin, context);
+  EXPECT_TRUE(context.last_kernel().starts_with("scatter.ordered."));
+  const Tensor index = upload({1, 1, 2});
+  scatter(total, 0, index, values.view(), total, Reduce::amax, Order::any, context);
+  EXPECT_TRUE(context.last_kernel().starts_with("scatter.atomic."));
+  EXPECT_THROW(synchronize(gpu()), IndexError);
+  EXPECT_EQ(download(total), (std::vector{-3.0F, 4.0F}));
 }
 
 TEST(Gpu, TakesIndicesThatAreOnlyElementAligned) {

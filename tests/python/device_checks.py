@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright import _native
 
 
 def check_views(device):
@@ -32,12 +33,23 @@ def check_ops(device):
             tw.attention(x[:, :1], blocks, blocks),
             tw.fuse(lambda a, b: a * tw.sigmoid(b) + 1)(x, x[0, 0]),
             tw.index_add(x, 1, index, x[:, :2]),
+            tw.index_add(x, 1, index, x[:, :2], ordered=False),
         ]
 
     results = compute(*(tw.to(x, device) for x in host))
     for result, expected in zip(results, compute(*host), strict=True):
         assert result.device == device
         np.testing.assert_allclose(tw.to(result, "cpu"), expected, atol=4e-3, rtol=4e-3)
+
+
+def check_order(device):
+    x, index = tw.to(np.zeros(2, "f"), device), tw.to(np.array([1, 1, 1]), device)
+    for ordered in (True, False):
+        assert tw.to(tw.scatter(x, 0, index, 2, "amax", ordered=ordered), "cpu").tolist() == [0, 2]
+        tw.scatter(x, 0, index, 2, ordered=ordered)
+        assert ("atomic" in _native.last_kernel()) == (device != "cpu" and not ordered)
+    with pytest.raises(TypeError, match="ordered must be True or False, got 'no'"):
+        tw.scatter(x, 0, index, 2, ordered="no")
 
 
 def check_errors(device):
@@ -56,6 +68,6 @@ def check_errors(device):
 
 
 def check_all(device):
-    for check in (check_views, check_ops, check_errors):
+    for check in (check_views, check_ops, check_order, check_errors):
         check(device)
     print("passed")

@@ -128,10 +128,12 @@ CASES = {
         lambda x: tw.index_select(x[0, 0, 0, 0], 0, _index(x[0, 0, 0, 0], 1)),
     ],
     "scatter": [
-        lambda x: tw.scatter(x, -1, _index(x, 32), x + 1, "amax"),
+        lambda x: tw.scatter(x, -1, _index(x, 32), x + 1, "amax", ordered=False),
         lambda x: tw.scatter(x, np.int64(3), _index(x[..., :2], 32), np.float32(2)),
     ],
-    "index_add": [lambda x: tw.index_add(x, 3, _index(x[0, 0, 0, :4], 32), x[..., :4])],
+    "index_add": [
+        lambda x: tw.index_add(x, 3, _index(x[0, 0, 0, :4], 32), x[..., :4], ordered=False)
+    ],
     "index_copy": [lambda x: tw.index_copy(x, 3, _index(x[0, 0, 0, :4], 32), x[..., :4])],
     "select_scatter": [lambda x: tw.select_scatter(x, x[:, :, 0], 2, x.shape[2] - 1)],
     "slice_scatter": [lambda x: tw.slice_scatter(x, x[..., :4], -1, 2, 10, 2)],

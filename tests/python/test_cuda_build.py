@@ -60,6 +60,13 @@ def test_decode_reads_16_bytes_at_once(kernels):
 
 
 @needs_nvcc
+def test_the_unordered_scatter_uses_native_atomics(kernels):
+    for code in named(kernels, "totals_kernel"):
+        assert re.search(r"(REDG?|ATOMG)\.E\.ADD\.F32", code)
+        assert not re.search(r"ATOM\S*\.CAS", code)
+
+
+@needs_nvcc
 def test_no_kernel_spills(kernels):
     assert [name for name, code in kernels.items() if re.search(r"\b(STL|LDL)", code)] == []
 

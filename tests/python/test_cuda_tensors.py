@@ -30,6 +30,19 @@ def test_ops_follow_the_current_stream():
     check(result, q, k)
 
 
+def test_an_owned_tensor_is_ordered_with_every_stream():
+    ones = torch.ones(1, device="cuda")
+    x = tw.to(ones, "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        tw.add(ones, x, out=x)
+    tw.mul(x, 10, out=x)
+    torch.cuda._sleep(100_000_000)
+    tw.mul(x, 10, out=x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert tw.add(ones, x).item() == 201
+
+
 def test_a_graph_captures_the_calls():
     q, k = inputs()
     graph = torch.cuda.CUDAGraph()

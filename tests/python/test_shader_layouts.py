@@ -22,6 +22,7 @@ JOBS = {
     "loss": "LossJob",
     "program": "ElementwiseJob",
     "scatter": "ScatterJob",
+    "totals": "TotalsJob",
     "transpose": "TransposeJob",
 }
 # Names that GLSL spells otherwise.
@@ -35,6 +36,7 @@ ENUMS = {
     "CLEAR": "ScatterJob::Pass",
     "GRADIENT": "LossJob::Pass",
     "LOAD": "Step::Kind",
+    "OPEN": "TotalsJob::Pass",
     "PRODUCT": "Reduce",
     "SCATTERED": "Access",
     "MEAN": "LossReduction",

@@ -17,9 +17,22 @@ if(sdk AND EXISTS ${sdk}/${lavapipe})
     VK_KHRONOS_VALIDATION_VALIDATE_SYNC=true)
   # Only a size of 8 has cooperative matrices.
   set(suite "*GpuConformance*:Validated.*")
-  add_vulkan_test(Subgroups4 ${suite} ${validated} LP_NATIVE_VECTOR_WIDTH=128 TILEWRIGHT_VULKAN_STAGING=1)
-  add_vulkan_test(Subgroups8 "-AnyDriver.*" ${validated} LP_NATIVE_VECTOR_WIDTH=256)
-  add_vulkan_test(Subgroups16 ${suite} ${validated} LP_NATIVE_VECTOR_WIDTH=512)
+  add_vulkan_test(Subgroups4 ${suite}:Brief.*:Duplicates.* ${validated} LP_NATIVE_VECTOR_WIDTH=128
+    TILEWRIGHT_VULKAN_STAGING=1 TILEWRIGHT_VULKAN_WORK=0.01)
+  add_vulkan_test(Subgroups8 "-AnyDriver.*:Brief.*:Least.*" ${validated} LP_NATIVE_VECTOR_WIDTH=256)
+  add_vulkan_test(Subgroups16 ${suite}:AnyDriver.Division* ${validated} LP_NATIVE_VECTOR_WIDTH=512)
+
+  # The least that a device may offer, from a driver that the loader shows only on request.
+  file(READ ${sdk}/${lavapipe} manifest)
+  string(JSON manifest SET "${manifest}" file_format_version [["1.0.1"]])
+  string(JSON manifest SET "${manifest}" ICD is_portability_driver true)
+  string(JSON manifest SET "${manifest}" ICD library_path "\"${sdk}/lib/libvulkan_lvp.so\"")
+  set(portable ${CMAKE_CURRENT_BINARY_DIR}/portability_icd.json)
+  file(CONFIGURE OUTPUT ${portable} CONTENT "${manifest}")
+  list(TRANSFORM validated REPLACE "^VK_ICD_FILENAMES=.*" VK_ICD_FILENAMES=${portable})
+  add_vulkan_test(Least "${suite}:Least.*-*/indexing" ${validated}
+    TILEWRIGHT_VULKAN_MASK=float64,matrices,float_atomics,exact_division,timestamps,limits)
+  add_vulkan_test(NoFloatModes "*/elementwise" ${validated} TILEWRIGHT_VULKAN_MASK=float64,float_modes)
 else()
   message(STATUS "With no lavapipe under VULKAN_SDK, the Vulkan tests use the system's driver, "
     "and leave out the conformance suite, the validation layer and cooperative matrices")

@@ -28,12 +28,19 @@ def _scale(x: Tensor, factor: Any, bias: Any, dtype: Any) -> Any:
     return kernels.scale(x, factor, bias, dtype=dtype and dtype_name("scale", dtype))
 
 
-def _scatter(x: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: int) -> Any:
-    return kernels.scatter(x, dim, index, value if src is None else src, REDUCE_CODES[reduce])
+def _scatter(
+    x: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: int, ordered: bool = True
+) -> Any:
+    values = value if src is None else src
+    return kernels.scatter(x, dim, index, values, REDUCE_CODES[reduce], ordered=ordered)
 
 
-def _index_update(adds: bool, *arguments: Any) -> Any:
-    return (kernels.index_add if adds else kernels.index_copy)(*arguments)
+def _index_update(
+    adds: bool, x: Tensor, dim: int, index: Tensor, src: Tensor, ordered: bool = True
+) -> Any:
+    if adds:
+        return kernels.index_add(x, dim, index, src, ordered=ordered)
+    return kernels.index_copy(x, dim, index, src)
 
 
 def _nll_loss(grad_output: Any, *arguments: Any) -> Any:
@@ -54,11 +61,14 @@ cast = define(
 )
 scale = define("scale(Tensor x, Scalar factor, Scalar bias, ScalarType? dtype) -> Tensor", _scale)
 scatter = define(
-    "scatter(Tensor x, int dim, Tensor index, Tensor? src, Scalar value, int reduce) -> Tensor",
+    "scatter(Tensor x, int dim, Tensor index, Tensor? src, Scalar value, int reduce, "
+    "bool ordered=True) -> Tensor",
     _scatter,
 )
 index_update = define(
-    "index_update(bool adds, Tensor x, int dim, Tensor index, Tensor src) -> Tensor", _index_update
+    "index_update(bool adds, Tensor x, int dim, Tensor index, Tensor src, bool ordered=True) "
+    "-> Tensor",
+    _index_update,
 )
 nll_loss = define(
     "nll_loss(Tensor? grad_output, Tensor x, Tensor target, Tensor? weight, SymInt ignore_index, "

@@ -129,24 +129,31 @@ def _indexed(op: str, x: Any, dim: Any, index: Any) -> tuple[Any, ...]:
     return x, convert(op, "dim", "int", dim), tensor(op, "index", index)
 
 
-def scatter(x: Any, dim: Any, index: Any, src: Any, reduce: Any, out: Any) -> Any:
+def _is_ordered(op: str, ordered: Any) -> bool:
+    if ordered is not None and not isinstance(ordered, bool):
+        raise TypeError(f"{op}: ordered must be True or False, got {ordered!r}")
+    return ordered is not False
+
+
+def scatter(x: Any, dim: Any, index: Any, src: Any, reduce: Any, out: Any, ordered: Any) -> Any:
     op = "scatter"
     values = (None, number(op, "src", src)) if is_number(src) else (tensor(op, "src", src), 0)
     code = choice(op, "reduce", reduce, _custom_ops.REDUCE_CODES)
-    return call(op, _custom_ops.scatter, (*_indexed(op, x, dim, index), *values, code), out)
+    arguments = (*_indexed(op, x, dim, index), *values, code, _is_ordered(op, ordered))
+    return call(op, _custom_ops.scatter, arguments, out)
 
 
-def _update(op: str, x: Any, dim: Any, index: Any, src: Any, out: Any) -> Any:
+def _update(op: str, x: Any, dim: Any, index: Any, src: Any, out: Any, ordered: Any = True) -> Any:
     arguments = (op == "index_add", *_indexed(op, x, dim, index), tensor(op, "src", src))
-    return call(op, _custom_ops.index_update, arguments, out)
+    return call(op, _custom_ops.index_update, (*arguments, _is_ordered(op, ordered)), out)
 
 
 def index_copy(x: Any, dim: Any, index: Any, src: Any, out: Any) -> Any:
     return _update("index_copy", x, dim, index, src, out)
 
 
-def index_add(x: Any, dim: Any, index: Any, src: Any, out: Any) -> Any:
-    return _update("index_add", x, dim, index, src, out)
+def index_add(x: Any, dim: Any, index: Any, src: Any, out: Any, ordered: Any) -> Any:
+    return _update("index_add", x, dim, index, src, out, ordered)
 
 
 def nll_loss_backward(

@@ -1,10 +1,9 @@
-// Gather and scatter. Neighbouring threads take neighbours in the values' memory.
+// Gather and the ordered scatter. Neighbouring threads take neighbours in the values' memory.
 
 #include "cuda/elementwise/ops.cuh"
+#include "cuda/indexing/updates.cuh"
 #include "cuda/queue.cuh"
-#include "cuda/tile/walk.cuh"
 #include "ops/elementwise/problem.hpp"
-#include "tilewright/indexing.hpp"
 
 namespace tilewright::cuda {
 namespace {
@@ -13,12 +12,6 @@ using gpu::GatherJob;
 using gpu::ScatterJob;
 
 constexpr int kEnd = -1;
-
-TW_DEVICE bool is_within(int64_t entry, int64_t bound, Address fault) {
-  if (entry >= 0 && entry < bound) return true;
-  report(fault, gpu::Fault::Kind::index, entry, bound);
-  return false;
-}
 
 TW_DEVICE void move_item(Address from, Address to, int64_t size) {
   if (size == sizeof(uint4)) {
@@ -92,9 +85,6 @@ TW_DEVICE void reduce_list(const ScatterJob& job, Lists lists, int first, Addres
                 : reduce == Reduce::amin ? Op::minimum
                 : reduce == Reduce::amax ? Op::maximum
                                          : Op::add;
-  const auto rounded = [&](T value) {
-    return narrow(to_bits<uint64_t>(value), compute_type(dtype), dtype);
-  };
   T total = from_bits<T>(widen(load_bits(to, job.size), dtype));
   int64_t count = 1;
   for (int position = first; position != kEnd; position = lists.next(position), ++count) {
@@ -104,15 +94,8 @@ TW_DEVICE void reduce_list(const ScatterJob& job, Lists lists, int first, Addres
     const T value = from_bits<T>(widen(bits, dtype));
     visit_op<T>(op, [&](auto function) { total = static_cast<T>(function(total, value)); });
   }
-  if (reduce == Reduce::mean) {
-    if constexpr (std::is_integral_v<T>) {
-      const int64_t wrapped = from_bits<T>(widen(rounded(total), dtype));
-      total = static_cast<T>(wrapped / count - (wrapped % count < 0 ? 1 : 0));
-    } else {
-      total /= static_cast<T>(count);
-    }
-  }
-  store_bits(to, job.size, rounded(total));
+  if (reduce == Reduce::mean) total = mean_of(total, count, dtype);
+  store_bits(to, job.size, element_of(total, dtype));
 }
 
 // What one item of a scatter needs. It is false if its index is out of range.

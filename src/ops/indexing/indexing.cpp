@@ -78,10 +78,12 @@ struct ScatterWithNumber : ScatterProblem {
 };
 
 ScatterWithNumber& add_scatter(Planner& plan, const TensorView& x, const IndexedAccess& access,
-                               const TensorView& index, Reduce reduce, const Result& result) {
+                               const TensorView& index, Reduce reduce, Order order,
+                               const Result& result) {
+  if (order > Order::any) plan.fail("order must be an Order, got ", static_cast<int>(order));
   const IndexCheck indices{plan.op(), index, access.table.sizes[access.dim]};
-  auto& step =
-      plan.add(&Backend::scatter, ScatterWithNumber{{access, indices, at_least_1d(x), reduce}});
+  auto& step = plan.add(&Backend::scatter,
+                        ScatterWithNumber{{access, indices, at_least_1d(x), reduce, order}});
   step.reads_in_place("x", step.problem.initial);
   step.reads("index", step.problem.check.index);
   step.reads("src", step.problem.access.values);
@@ -97,7 +99,8 @@ void check_fits(const Arguments& check, Scalar number, DType dtype) {
 }
 
 Plan plan_slices(std::string_view op, const TensorView& x, int64_t dim, const TensorView& index,
-                 const TensorView& src, Reduce reduce, const Out& out, const Context& context) {
+                 const TensorView& src, Reduce reduce, Order order, const Out& out,
+                 const Context& context) {
   return Planner::make(op, context, [&](Planner& plan) {
     const int axis = check_table_and_index(plan, x, dim, index);
     plan.input("src", src);
@@ -108,7 +111,7 @@ Plan plan_slices(std::string_view op, const TensorView& x, int64_t dim, const Te
     const Result result = plan.result_like("out", out, x);
     add_scatter(plan, x,
                 {at_least_1d(result.view), spread(index, axis, values.sizes), values, axis}, index,
-                reduce, result);
+                reduce, order, result);
   });
 }
 
@@ -137,7 +140,7 @@ Plan plan_index_select(const TensorView& x, int64_t dim, const TensorView& index
 }
 
 Plan plan_scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
-                  Reduce reduce, const Out& out, const Context& context) {
+                  Reduce reduce, Order order, const Out& out, const Context& context) {
   return Planner::make("scatter", context, [&](Planner& plan) {
     const int axis = check_table_and_index(plan, x, dim, index);
     if (reduce > Reduce::amax) plan.fail("reduce must be a Reduce, got ", static_cast<int>(reduce));
@@ -160,7 +163,7 @@ Plan plan_scatter(const TensorView& x, int64_t dim, const TensorView& index, con
     }
     const Result result = plan.result_like("out", out, x);
     ScatterWithNumber& problem = add_scatter(
-        plan, x, {at_least_1d(result.view), indices, values, axis}, index, reduce, result);
+        plan, x, {at_least_1d(result.view), indices, values, axis}, index, reduce, order, result);
     if (number == nullptr) return;
     write_scalar(&problem.number, x.dtype, *number);
     problem.access.values.storage = &problem.number;
@@ -169,12 +172,12 @@ Plan plan_scatter(const TensorView& x, int64_t dim, const TensorView& index, con
 
 Plan plan_index_copy(const TensorView& x, int64_t dim, const TensorView& index,
                      const TensorView& src, const Out& out, const Context& context) {
-  return plan_slices("index_copy", x, dim, index, src, Reduce::none, out, context);
+  return plan_slices("index_copy", x, dim, index, src, Reduce::none, Order::by_index, out, context);
 }
 
 Plan plan_index_add(const TensorView& x, int64_t dim, const TensorView& index,
-                    const TensorView& src, const Out& out, const Context& context) {
-  return plan_slices("index_add", x, dim, index, src, Reduce::sum, out, context);
+                    const TensorView& src, Order order, const Out& out, const Context& context) {
+  return plan_slices("index_add", x, dim, index, src, Reduce::sum, order, out, context);
 }
 
 void gather(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& out,
@@ -189,7 +192,12 @@ void index_select(const TensorView& x, int64_t dim, const TensorView& index, con
 
 void scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
              const TensorView& out, Reduce reduce, Context& context) {
-  plan_scatter(x, dim, index, src, reduce, out, context).run(context);
+  scatter(x, dim, index, src, out, reduce, Order::by_index, context);
+}
+
+void scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
+             const TensorView& out, Reduce reduce, Order order, Context& context) {
+  plan_scatter(x, dim, index, src, reduce, order, out, context).run(context);
 }
 
 void index_copy(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
@@ -199,7 +207,12 @@ void index_copy(const TensorView& x, int64_t dim, const TensorView& index, const
 
 void index_add(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
                const TensorView& out, Context& context) {
-  plan_index_add(x, dim, index, src, out, context).run(context);
+  index_add(x, dim, index, src, out, Order::by_index, context);
+}
+
+void index_add(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
+               const TensorView& out, Order order, Context& context) {
+  plan_index_add(x, dim, index, src, order, out, context).run(context);
 }
 
 }  // namespace tilewright

@@ -12,11 +12,12 @@ Plan plan_index_select(const TensorView& x, std::int64_t dim, const TensorView& 
                        const Out& out, const Context& context);
 
 Plan plan_scatter(const TensorView& x, std::int64_t dim, const TensorView& index,
-                  const Operand& src, Reduce reduce, const Out& out, const Context& context);
+                  const Operand& src, Reduce reduce, Order order, const Out& out,
+                  const Context& context);
 Plan plan_index_copy(const TensorView& x, std::int64_t dim, const TensorView& index,
                      const TensorView& src, const Out& out, const Context& context);
 Plan plan_index_add(const TensorView& x, std::int64_t dim, const TensorView& index,
-                    const TensorView& src, const Out& out, const Context& context);
+                    const TensorView& src, Order order, const Out& out, const Context& context);
 
 Plan plan_select_scatter(const TensorView& x, const TensorView& src, std::int64_t dim,
                          std::int64_t index, const Out& out, const Context& context);

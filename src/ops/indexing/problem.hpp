@@ -38,6 +38,7 @@ struct ScatterProblem {
   IndexCheck check;
   TensorView initial;
   Reduce reduce;
+  Order order;
 };
 
 // Forward, `losses` is written from `scores`; backward, the other way round with their gradients.

@@ -98,7 +98,6 @@ void check_offsets() {
 // Every invocation calls it first. Splits are cut at multiples of `key_step`.
 bool find_block(int key_step) {
   job = Job(job_address);
-  if (group_number() >= group_count) return false;
   uint tiles = uint(job.tiles), unsplit = group_number() / job.splits;
   block.group = job.heads / job.kv_heads;
   block.split = int(group_number() % job.splits);

@@ -18,7 +18,6 @@ shared uint low[SIDE][SIDE + 1];
 shared uint high[SIZE == 8 ? SIDE : 1][SIDE + 1];
 
 void main() {
-  if (group_number() >= group_count) return;
   Job job = Job(job_address);
   locate(job.walk, int64_t(group_number()));
   int columns = int(min(job.columns - coordinates[0] * SIDE, int64_t(SIDE)));

@@ -70,7 +70,6 @@ real compute(int op, real a, real b) {
     case ADD: result = a + b; break;
     case SUB: result = a - b; break;
     case MUL: result = a * b; break;
-    case DIV: result = a / b; break;
     case MAXIMUM: result = is_nan(a) || a > b ? a : b; break;
     default: result = is_nan(a) || a < b ? a : b; break;
   }

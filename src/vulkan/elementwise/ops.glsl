@@ -108,6 +108,7 @@ int64_t compute(int op, int64_t a, int64_t b) {
 
 // On the bits of a compute type. Comparisons give 0 or 1.
 uint64_t apply(int op, int type, uint64_t a, uint64_t b) {
+  if (op == DIV) return quotient(a, b, type);
   bool compares = op >= EQ;
   if (type == F32) {
     float x = uintBitsToFloat(uint(a)), y = uintBitsToFloat(uint(b));

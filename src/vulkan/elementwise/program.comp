@@ -30,7 +30,7 @@ const int STEP_BYTES = 24, STEPS_OFFSET = 184;
 JOB Job {
   Walk walk;
   int64_t columns;
-  int lanes, word_size, slots, step_count, has_float64, has_float_power;
+  int lanes, word_size, slots, step_count, needs_float64, unused;
   Address long_program;
   int64_t steps[48 * STEP_BYTES / 8];
   Strided tensors[32];

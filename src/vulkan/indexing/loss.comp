@@ -44,6 +44,8 @@ void write(Address at, real value) {
   store_bits(at, size_of(job.scores.dtype), narrow(to_bits(value), REAL, job.scores.dtype));
 }
 
+real ratio(real a, real b) { return from_bits(quotient(to_bits(a), to_bits(b), REAL)); }
+
 Sums take_sample(int64_t number) {
   locate(job.walk, number);
   int64_t target = load_index(address_in(job.target), job.target.dtype);
@@ -54,7 +56,7 @@ Sums take_sample(int64_t number) {
   if (target != job.ignored && is_class) {
     sums.y = job.weights != 0 ? read(job.weights + target * job.weight_stride) : real(1);
     sums.x = -sums.y * read(job.is_backward != 0 ? loss : score);
-    if (job.pass == GRADIENT) write(score, job.reduction == MEAN ? sums.x / BlockSums(job.sums).value.y : sums.x);
+    if (job.pass == GRADIENT) write(score, job.reduction == MEAN ? ratio(sums.x, BlockSums(job.sums).value.y) : sums.x);
   }
   if (job.is_backward == 0 && job.reduction == NONE) write(loss, sums.x);
   return sums;
@@ -73,7 +75,7 @@ void main() {
   if (thread() == 0 && job.pass != GRADIENT) {
     for (int i = 1; i < GROUP_SIZE; ++i) sums += all_sums[i];
     BlockSums(job.sums + 16 * group_number()).value = sums;
-    if (job.pass == TOTAL && job.is_backward == 0) write(job.losses.data, job.reduction == MEAN ? sums.x / sums.y : sums.x);
+    if (job.pass == TOTAL && job.is_backward == 0) write(job.losses.data, job.reduction == MEAN ? ratio(sums.x, sums.y) : sums.x);
   }
   check_loops();
 }

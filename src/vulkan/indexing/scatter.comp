@@ -5,6 +5,7 @@
 #include "tile/walk.glsl"
 #include "tile/convert.glsl"
 #include "elementwise/ops.glsl"
+#include "indexing/reduce.glsl"
 
 JOB Job {
   Walk walk;
@@ -18,7 +19,6 @@ JOB Job {
 };
 
 const int CLEAR = 0, LINK = 1, SORT = 2;
-const int NONE = 0, PRODUCT = 2, MEAN = 3, LEAST = 4, GREATEST = 5;
 const int END = -1;
 
 Job job;
@@ -58,24 +58,15 @@ void sort_list(int head) {
   }
 }
 
-uint64_t mean_of(uint64_t total, int64_t count, int dtype) {
-  int type = compute_type(dtype);
-  if (type == F32) return uint64_t(floatBitsToUint(uintBitsToFloat(uint(total)) / float(count)));
-#ifdef FLOAT64
-  if (type == F64) return doubleBitsToUint64(uint64BitsToDouble(total) / double(count));
-#endif
-  int64_t wrapped = type == I64 ? int64_t(total) : int64_t(int(widen(narrow(total, type, dtype), dtype)));
-  int64_t truncated = wrapped / count;
-  return narrow(uint64_t(truncated - int64_t(truncated * count > wrapped)), I64, type);
-}
-
 // Joins a list's updates, in order, with the element at `to`. `values` is the line's start.
 void reduce_list(int head, Address values, Address to) {
   int dtype = job.table.dtype, size = int(job.size), type = compute_type(dtype);
   uint64_t total = widen(load_bits(to, size), dtype);
   int64_t count = 1;
   for (int position = first(head).value; position != END; position = next(position).value, ++count) {
-    uint64_t value = widen(job.values.data == 0 ? job.constant : load_bits(values + position * job.values_stride, size), dtype);
+    // Where the table holds running totals, the values are narrower than it.
+    uint64_t bits = job.values.data == 0 ? job.constant : load_bits(values + position * job.values_stride, size_of(job.values.dtype));
+    uint64_t value = widen(bits, job.values.dtype);
     // With constant ops, the compiler leaves out all the others.
     total = job.reduce == PRODUCT ? apply(MUL, type, total, value)
           : job.reduce == LEAST ? apply(MINIMUM, type, total, value)

@@ -6,16 +6,6 @@ struct Run {
   int dtype;
 };
 
-// A device's division may be 2.5 units in the last place out; one correction mends nearly all of it.
-float quotient(float a, float b) {
-  precise float first = a / b;
-  precise float excess = fma(first, b, -a);
-  precise float rounded_twice = first * b - a;
-  // Without a fused multiply-add, the excess says nothing.
-  precise float better = first - excess / b;
-  return excess == rounded_twice || !is_finite(better) ? first : better;
-}
-
 void quantize(Run from, Run to) {
   // NaN counts as the largest, and the first of equal magnitudes gives the sign.
   uint extreme = floatBitsToUint(load_float(from.data, from.stride, 0, from.dtype));

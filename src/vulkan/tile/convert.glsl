@@ -1,4 +1,4 @@
-// Conversions, in integer arithmetic: Vulkan leaves rounding and subnormals to the device.
+// Conversions and division, in integer arithmetic: Vulkan leaves rounding and subnormals to the device.
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
 const float LOWEST = -3.402823466e38;
@@ -86,6 +86,36 @@ uint64_t encode_float(Number number, int dtype) {
   uint64_t magnitude = number.digits == 0 ? 0ul : min((uint64_t(min(biased, top) - 1) << width) + kept, infinity);
   if (number.is_infinite || number.is_nan) magnitude = infinity + (uint64_t(number.is_nan) << (width - 1));
   return magnitude + (uint64_t(number.is_negative) << (8 * size_of(dtype) - 1));
+}
+
+// With its leading digit where a normal float has it.
+Number decode_normalized(uint64_t bits, int type) {
+  Number number = decode(bits, type);
+  int shift = mantissa_bits(type) - highest_bit(number.digits);
+  number.digits <<= shift;
+  number.exponent -= shift;
+  return number;
+}
+
+// a / b on the bits of float32 or float64, correctly rounded. A device's own division may be 2.5
+// units in float32's last place out, and anything at all for a divisor beyond 2^126.
+uint64_t quotient(uint64_t a_bits, uint64_t b_bits, int type) {
+  Number a = decode_normalized(a_bits, type), b = decode_normalized(b_bits, type);
+  int width = mantissa_bits(type), step = 62 - width, found = 0;
+  uint64_t divisor = max(b.digits, 1ul), rest = b.is_infinite ? 0ul : a.digits, digits = 0;
+  [[dont_unroll]] for (; found < width + 3; found += step) {
+    uint64_t part = (rest << step) / divisor;
+    rest = (rest << step) - part * divisor;
+    digits = (digits << step) + part;
+  }
+  bool is_undefined = a.is_nan || b.is_nan || (a.is_infinite && b.is_infinite) || (a.digits == 0 && b.digits == 0);
+  // One more digit says whether anything was left.
+  return encode_float(Number(a.is_negative != b.is_negative, a.is_infinite || b.digits == 0, is_undefined,
+                             digits + digits + uint64_t(rest != 0), a.exponent - b.exponent - found - 1), type);
+}
+
+float quotient(float a, float b) {
+  return uintBitsToFloat(uint(quotient(uint64_t(floatBitsToUint(a)), uint64_t(floatBitsToUint(b)), F32)));
 }
 
 // What does not fit in `bits` bits gives their lowest value.

@@ -13,12 +13,12 @@ layout(local_size_x = GROUP_SIZE) in;
 
 layout(push_constant) uniform Push {
   Address job_address, fault_address;
-  uint group_count;
+  uint first_group;
   uint two;
 };
 
-// Groups come in rows, because one row has a limit. Those from group_count on have no work.
-uint group_number() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
+// A job may be cut into several dispatches.
+uint group_number() { return first_group + gl_WorkGroupID.x; }
 int thread() { return int(gl_LocalInvocationIndex); }
 int64_t invocation_number() { return int64_t(group_number()) * GROUP_SIZE + thread(); }
 

@@ -1,9 +1,10 @@
-// As much of CUDA's runtime and built-ins as the back end uses, for one emulated device.
+// As much of CUDA's runtime and built-ins as the back end uses, for the emulated cards.
 #pragma once
 
 #include <math.h>  // NOLINT: unlike <cmath>, it has the overloads at global scope, as CUDA does.
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -13,6 +14,7 @@
 #include <utility>
 
 #include "scheduler.hpp"
+#include "streams.hpp"
 
 // NOLINTBEGIN(bugprone-reserved-identifier): these are CUDA's names.
 #define __global__
@@ -33,12 +35,22 @@ inline void __syncwarp() {
   emulator::sync_warp(nullptr, [](const emulator::Lanes&) {});
 }
 inline void __threadfence_system() {}
+inline void* __cvta_global_to_generic(std::size_t address) { return std::bit_cast<void*>(address); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline unsigned __umulhi(unsigned a, unsigned b) {
   return static_cast<unsigned>(std::uint64_t{a} * b >> 32);
 }
 inline int atomicExch(int* address, int value) { return std::exchange(*address, value); }
-inline int atomicMax(int* address, int value) {
+template <class T>
+T atomicAdd(T* address, T value) {
+  return std::exchange(*address, *address + value);
+}
+template <class T>
+T atomicMin(T* address, T value) {
+  return std::exchange(*address, std::min(*address, value));
+}
+template <class T>
+T atomicMax(T* address, T value) {
   return std::exchange(*address, std::max(*address, value));
 }
 
@@ -81,11 +93,10 @@ enum cudaError_t {
 };
 // These have the values of a small card.
 enum cudaDeviceAttr {
-  cudaDevAttrComputeCapabilityMajor = 8,
   cudaDevAttrMultiProcessorCount = 6,
   cudaDevAttrMaxSharedMemoryPerBlockOptin = 99 << 10
 };
-enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum : unsigned {
   cudaMemAllocationTypePinned,
@@ -94,14 +105,17 @@ enum : unsigned {
   cudaHostAllocMapped,
   cudaHostAllocPortable,
   cudaMemcpyDefault,
+  cudaEventDisableTiming,
   cudaFuncAttributeMaxDynamicSharedMemorySize
 };
 
 using cudaStream_t = struct Stream*;
+using cudaEvent_t = emulator::Mark*;
 using cudaMemPool_t = struct Pool*;
 
 struct cudaDeviceProp {
   const char* name;
+  int major, minor;
 };
 struct cudaMemPoolProps {
   unsigned allocType;
@@ -121,6 +135,8 @@ namespace emulator {
 // What the tests can see of the calls.
 struct Log {
   std::string error;
+  std::string fault;                // Of a kernel, until a wait reports it.
+  cudaStream_t captured = nullptr;  // A test may say that this goes into a graph.
   std::set<cudaStream_t> streams;
   int waits = 0;  // Calls that would wait for the device, or that a graph could not capture.
   int scratch_in_use = 0;
@@ -141,19 +157,38 @@ cudaError_t answer(T* to, Value value) {
   return cudaSuccess;
 }
 
+inline cudaError_t failure(std::string error) {
+  log.error = std::move(error);
+  return cudaErrorLaunchFailure;
+}
+
+inline cudaError_t end_wait() {
+  ++log.waits;
+  return log.fault.empty() ? cudaSuccess : failure(std::exchange(log.fault, ""));
+}
+
+inline bool is_captured(const void* stream) { return stream != nullptr && stream == log.captured; }
+
 }  // namespace emulator
 
 inline const char* cudaGetErrorString(cudaError_t /*status*/) {
   return emulator::log.error.c_str();
 }
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline cudaError_t cudaGetDeviceCount(int* count) { return emulator::answer(count, 1); }
-inline cudaError_t cudaGetDevice(int* device) { return emulator::answer(device, 0); }
-inline cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : cudaErrorNoDevice;
+inline cudaError_t cudaGetDeviceCount(int* count) {
+  return emulator::answer(count, std::ssize(emulator::cards));
 }
-inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
-  return emulator::answer(&properties->name, "an emulated GPU");
+inline cudaError_t cudaGetDevice(int* device) {
+  return emulator::answer(device, emulator::context == nullptr ? 0 : emulator::current_card());
+}
+inline cudaError_t cudaSetDevice(int device) {
+  emulator::use_card(device);
+  return cudaSuccess;
+}
+inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  const int capability = emulator::cards.at(device);
+  return emulator::answer(properties,
+                          cudaDeviceProp{"an emulated GPU", capability / 10, capability % 10});
 }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*device*/) {
   return emulator::answer(value, which);
@@ -161,8 +196,9 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int 
 inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
   return cudaSuccess;
 }
-inline cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
-  return emulator::answer(status, cudaStreamCaptureStatusNone);
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return emulator::answer(status, emulator::is_captured(stream) ? cudaStreamCaptureStatusActive
+                                                                : cudaStreamCaptureStatusNone);
 }
 inline cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* /*properties*/) {
   return emulator::answer(pool, nullptr);
@@ -177,11 +213,14 @@ inline cudaError_t cudaHostAlloc(void** memory, std::size_t bytes, unsigned /*fl
 
 inline cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
   ++emulator::log.waits;
+  emulator::current_card();
   return emulator::allocate(memory, bytes);
 }
 
+// CUDA says that it may wait, so here it does not.
 inline cudaError_t cudaFree(void* memory) {
   ++emulator::log.waits;
+  emulator::current_card();
   std::free(memory);
   return cudaSuccess;
 }
@@ -196,21 +235,48 @@ inline cudaError_t cudaMallocFromPoolAsync(void** memory, std::size_t bytes, cud
 inline cudaError_t cudaFreeAsync(void* memory, cudaStream_t stream) {
   emulator::log.streams.insert(stream);
   --emulator::log.scratch_in_use;
-  std::free(memory);
+  emulator::enqueue(stream, [memory] { std::free(memory); });
   return cudaSuccess;
 }
 
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, unsigned /*kind*/,
-                                   cudaStream_t /*stream*/) {
+                                   cudaStream_t stream) {
   ++emulator::log.waits;
-  emulator::turn_round();  // The wait that follows turns it back.
-  std::memcpy(to, from, bytes);
+  emulator::enqueue(stream, [=] {
+    emulator::turn_round();  // The wait that follows turns it back.
+    std::memcpy(to, from, bytes);
+  });
   return cudaSuccess;
 }
 
-inline cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  emulator::run_until(emulator::end_of(stream));
   emulator::turn_round();
-  ++emulator::log.waits;
+  return emulator::end_wait();
+}
+
+inline cudaError_t cudaDeviceSynchronize() {
+  emulator::run_all_streams();
+  return emulator::end_wait();
+}
+
+inline cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  return emulator::answer(event, new emulator::Mark{});
+}
+
+inline cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return emulator::answer(event, emulator::end_of(stream));
+}
+
+inline cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  if (emulator::is_captured(stream) != emulator::is_captured(event->stream))
+    return emulator::failure("a dependency crosses the edge of a capture");
+  emulator::enqueue(stream, [mark = *event] { emulator::run_until(mark); });
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
   return cudaSuccess;
 }
 
@@ -226,9 +292,11 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   log.streams.insert(config->stream);
   const std::size_t limit =
       std::max<std::size_t>(log.shared_limits[reinterpret_cast<void*>(kernel)], 48 << 10);
-  log.error = config->dynamicSmemBytes > limit
-                  ? "too much shared memory"
-                  : emulator::run_grid(config->gridDim.x, config->blockDim.x,
-                                       config->dynamicSmemBytes, [&] { kernel(job); });
-  return log.error.empty() ? cudaSuccess : cudaErrorLaunchFailure;
+  if (config->dynamicSmemBytes > limit) return emulator::failure("too much shared memory");
+  emulator::enqueue(config->stream, [grid = *config, kernel, job] {
+    if (!emulator::log.fault.empty()) return;
+    emulator::log.fault = emulator::run_grid(grid.gridDim.x, grid.blockDim.x, grid.dynamicSmemBytes,
+                                             [&] { kernel(job); });
+  });
+  return cudaSuccess;
 }
