@@ -3,8 +3,8 @@
 Each contender is captured in a CUDA graph, so that the time is the kernels' and not Python's.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from statistics import median
 from typing import Any
@@ -77,6 +77,16 @@ def _indexing(op: str, n: int, dim: int, random: Any) -> CudaWorkload:
     return CudaWorkload(calls[0], {"PyTorch": calls[1]}, moved)
 
 
+def _scatter_sum(destinations: int, ordered: bool, random: Any) -> CudaWorkload:
+    x, src = random(destinations, 64), random(1 << 16, 64)
+    index = torch.randint(len(x), src.shape, device=x.device)
+    return CudaWorkload(
+        partial(tw.scatter, x, 0, index, src, "sum", ordered=ordered),
+        {"PyTorch": partial(torch.scatter_add, x, 0, index, src)},
+        2 * x.nbytes + index.nbytes + src.nbytes,
+    )
+
+
 def cases() -> Iterator[CudaCase]:
     shapes = [Shape(rows=1 << power, keys=1 << power) for power in range(10, 16)]
     shapes += [Shape(1, 32, 8, 2048, 2048, causal=True), Shape(1, 32, 32, keys=1023)]
@@ -101,6 +111,10 @@ def cases() -> Iterator[CudaCase]:
             yield CudaCase(
                 "index", f"{op} n={n} dim {dim}", "float32", partial(_indexing, op, n, dim)
             )
+    for rows in (256, 1 << 16):
+        for order, ordered in (("ordered", True), ("unordered", False)):
+            name = f"{order} scatter-sum into {rows} rows"
+            yield CudaCase("index", name, "float32", partial(_scatter_sum, rows, ordered))
 
 
 def _timer(call: Call) -> Callable[[], float]:
@@ -135,6 +149,13 @@ def working_contenders(workload: CudaWorkload) -> dict[str, Call]:
     return contenders
 
 
+def _times_of_peers(names: Iterable[str], seconds: dict[str, float]) -> str:
+    return ", ".join(
+        f"{name} {seconds[name] * 1e6:.1f} µs" if name in seconds else f"{name} refuses it"
+        for name in names
+    )
+
+
 def measure(case: CudaCase, rounds: int, device: str) -> Result:
     with torch.cuda.device(torch.device(device)):
         random = partial(torch.randn, dtype=getattr(torch, case.dtype), device=device)
@@ -149,7 +170,7 @@ def measure(case: CudaCase, rounds: int, device: str) -> Result:
         probe_work = 2 * side**3 if workload.flops else 2 * x.nbytes
         ceilings = [probe_work / time_probe() for _ in range(rounds)]
         turns = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
-    return summarise(
+    result = summarise(
         case,
         {name: [turn[name] for turn in turns] for name in timers},
         "FMA" if workload.flops else "copy",
@@ -157,3 +178,5 @@ def measure(case: CudaCase, rounds: int, device: str) -> Result:
         workload.flops or workload.bytes,
         fits_in_cache=not workload.flops and workload.bytes <= _CACHE_BYTES,
     )
+    # The table has a column only for the fastest peer.
+    return replace(result, note=_times_of_peers(workload.peers, result.seconds), apart=None)
