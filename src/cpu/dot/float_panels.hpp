@@ -7,10 +7,8 @@ TW_TARGET_BEGIN
 
 // Converts weights of any float dtype.
 void interleave_as_float32(const Matrix& weights, Extent extent, std::byte* panel,
-                           TwoStreams& streams);
-void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel,
-                        TwoStreams& streams);
-void interleave_bfloat16(const Matrix& weights, Extent extent, std::byte* panel,
-                         TwoStreams& streams);
+                           Streams& streams);
+void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel, Streams& streams);
+void interleave_bfloat16(const Matrix& weights, Extent extent, std::byte* panel, Streams& streams);
 
 TW_TARGET_END

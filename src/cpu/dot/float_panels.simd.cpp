@@ -14,9 +14,10 @@ int64_t interleave_words(const Plane& weights, int64_t rows, int64_t words, std:
   for (int vector = 0; vector < kPanelVectors; ++vector) {
     const LaneRows lanes(weights, rows, vector);
     std::byte* to = panel + vector * kVectorBytes;
-    for (int64_t word = 0; word + 4 <= words; word += 4) {
-      lanes.interleave_quad(4 * word, to + word * kWordRowBytes);
-    }
+    int64_t word = 0;
+    for (; word + kMostWords <= words; word += kMostWords)
+      lanes.interleave<kMostWords>(4 * word, to + word * kWordRowBytes);
+    if (word + 4 <= words) lanes.interleave<4>(4 * word, to + word * kWordRowBytes);
   }
   return round_down(words, 4);
 }
@@ -104,7 +105,7 @@ bool fills_steps(const Matrix& weights, Extent extent) {
 }  // namespace
 
 void interleave_as_float32(const Matrix& weights, Extent extent, std::byte* panel,
-                           TwoStreams& /*streams*/) {
+                           Streams& /*streams*/) {
   const FloatRows steps{reinterpret_cast<float*>(panel), kPanelColumns};
   if (weights.dtype == DType::f64 ||
       !(weights.has_dense_rows() || weights.transposed().has_dense_rows())) {
@@ -122,7 +123,7 @@ void interleave_as_float32(const Matrix& weights, Extent extent, std::byte* pane
 }
 
 void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel,
-                        TwoStreams& /*streams*/) {
+                        Streams& /*streams*/) {
   if (extent.rows < kPanelColumns)
     std::fill_n(panel, extent.columns * 2 * kPanelColumns, std::byte{});
   move_tile(weights.transposed(), {panel, 2 * kPanelColumns, 2}, {extent.columns, extent.rows}, 2,
@@ -130,7 +131,7 @@ void interleave_float16(const Matrix& weights, Extent extent, std::byte* panel,
 }
 
 void interleave_bfloat16(const Matrix& weights, Extent extent, std::byte* panel,
-                         TwoStreams& /*streams*/) {
+                         Streams& /*streams*/) {
   int64_t done = 0;
   if (weights.has_dense_rows()) {
     done = interleave_words(weights, extent.rows, extent.columns / 2, panel);

@@ -67,7 +67,7 @@ template <class Product, class Weights, int Height, bool IsFew>
     }
   };
   const int64_t steps = work.steps;
-  TwoStreams streams = *work.streams;
+  Streams streams = *work.streams;
   int64_t step = 0;
   for (; step + kStepsPerFetch <= steps; step += kStepsPerFetch) {
     IsFew ? streams.fetch<kStepsPerFetch * Weights::kStepBytes * kPanelColumns>()

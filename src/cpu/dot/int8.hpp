@@ -23,13 +23,12 @@ struct RoundedGroup {
   std::int32_t starts[2];  // For each group of weights that it meets.
 };
 
-// Sums of some codes of x. Pairs alternate between the two halves of a lane.
+// Sums of some codes of x, for one group in each lane. Pairs of codes alternate between the two
+// halves of a word.
 struct CodeSums {
-  int even_pairs = 0;
-  int odd_pairs = 0;
-  int negative = 0;
+  I32 even_pairs, odd_pairs, negative;
 
-  int all() const { return even_pairs + odd_pairs; }
+  TW_INLINE I32 all() const { return even_pairs + odd_pairs; }
 };
 
 TW_INLINE U32 broadcast_step(const std::int8_t* bytes, int step) {
@@ -54,7 +53,7 @@ struct NarrowPairs {
     return sum + bit_cast<Sum>(multiply_byte_pairs(weights, broadcast_step(x.codes, step)));
   }
   TW_INLINE static I32 total(Sum sum) { return add_pairs(bit_cast<I16>(sum)); }
-  TW_INLINE static std::int32_t start(CodeSums x, int middle) {
+  TW_INLINE static I32 start(const CodeSums& x, int middle) {
     return (-middle * x.even_pairs & 0xffff) | -middle * x.odd_pairs * (1 << 16);
   }
 };
@@ -78,7 +77,7 @@ struct WidePairs {
     return sum + add_pairs(multiply_byte_pairs(broadcast_step(x.codes, step), turned));
   }
   TW_INLINE static I32 total(I32 sum) { return sum; }
-  TW_INLINE static std::int32_t start(CodeSums x, int /*middle*/) { return -x.negative; }
+  TW_INLINE static I32 start(const CodeSums& x, int /*middle*/) { return -x.negative; }
 };
 
 // vpdpbusd or sdot: one operation for each step. The first wants unsigned weights, so with Shifts
@@ -97,7 +96,7 @@ struct ByteDots {
     return dot_bytes(weights, broadcast_step(x.codes, step), sum);
   }
   TW_INLINE static I32 total(I32 sum) { return sum; }
-  TW_INLINE static std::int32_t start(CodeSums x, int middle) {
+  TW_INLINE static I32 start(const CodeSums& x, int middle) {
     return (Shifts ? -128 : -middle) * x.all();
   }
 };

@@ -119,7 +119,7 @@ template <class Unit, class Block, int Height>
     tile.sums[row][vector] = work.adds ? load(total) : F32{};
   });
   const std::byte* block = work.panel;
-  TwoStreams streams = *work.streams;
+  Streams streams = *work.streams;
   constexpr int kRounded = Block::kValues / kRoundedValues;
   // The loop's body must fit in the CPU's cache of decoded instructions.
   constexpr int kUnrolled = std::min(Block::kValues, Height == 1 ? 256 : 64);
@@ -193,12 +193,11 @@ void expand_blocks(const std::byte* panel, int64_t blocks, std::byte* expanded) 
 }
 
 template <DType Type>
-void interleave_format(const Matrix& weights, Extent extent, std::byte* panel,
-                       TwoStreams& streams) {
-  TwoStreams own = streams;
+void interleave_format(const Matrix& weights, Extent extent, std::byte* panel, Streams& streams) {
+  Streams own = streams;
   interleave_blocks<Type>(
       weights, extent.rows, extent.columns / values_in(Type), panel, [&own]() TW_INLINE_LAMBDA {
-        own.fetch<round_up(size_of(Type) * kLanes / BlockFields<Type>::kQuads, 4)>();
+        own.fetch<round_up(size_of(Type) * kLanes / BlockFields<Type>::kPieces, 4)>();
       });
   streams = own;
 }

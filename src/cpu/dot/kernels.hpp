@@ -24,9 +24,9 @@ struct PanelWork {
   int64_t rows;
   const std::byte* panel;
   int64_t steps;
-  bool adds;            // To the sums that are there.
-  Lookahead* ahead;     // For multiply_many.
-  TwoStreams* streams;  // For multiply_few.
+  bool adds;         // To the sums that are there.
+  Lookahead* ahead;  // For multiply_many.
+  Streams* streams;  // For multiply_few.
 };
 
 TW_INLINE void prefetch_sums(const PanelWork& work, int64_t row) {
@@ -49,7 +49,7 @@ struct DotKernels {
   void (*round_x)(const float* values, int64_t count, std::byte* row);
 
   // Makes a panel of up to kPanelColumns rows of weights, as `pack` stores it.
-  void (*interleave)(const Matrix& weights, Extent extent, std::byte* panel, TwoStreams& streams);
+  void (*interleave)(const Matrix& weights, Extent extent, std::byte* panel, Streams& streams);
   // For at most kFewRows.
   void (*multiply_few)(const PanelWork& work);
   // Makes the panel that `multiply_many` takes. Null if that is the same.

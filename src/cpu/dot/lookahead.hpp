@@ -5,23 +5,30 @@
 
 TW_TARGET_BEGIN
 
-// For few rows, where memory sets the pace. A core reads two long runs about a fifth faster than
-// one, so it works on two halves of its weights in turns, and fetches both all the time.
-struct TwoStreams {
+// For few rows, where memory sets the pace. Zen 3 reads two long runs about a fifth faster than
+// one, so there a core works on two halves of its weights in turns, and fetches both all the time.
+// Zen 4 is fastest with one run, which it fetches further ahead and only as far as the L2 cache.
+struct Streams {
+  static constexpr int kCount = kLanes >= 16 ? 1 : 2;
+
   // Call it for every Bytes that are worked on.
   template <int Bytes>
   TW_INLINE void fetch() {
+    constexpr int kLocality = kCount == 1 ? 2 : 3;
+    constexpr int kStep = Bytes / kCount / 2;
     TW_UNROLL
-    for (int line = 0; line < Bytes / 2; line += kCacheLine) {
-      __builtin_prefetch(displaced(first, line));
-      __builtin_prefetch(displaced(first, line + gap));
+    for (int line = 0; line < 2 * kStep; line += kCacheLine) {
+      if (pace <= line / kStep) break;
+      TW_UNROLL
+      for (int run = 0; run < kCount; ++run)
+        __builtin_prefetch(displaced(first, line + run * gap), 0, kLocality);
     }
-    first = displaced(first, Bytes / 4 * pace);
+    first = displaced(first, kStep * pace);
   }
 
   const std::byte* first = nullptr;
   int64_t gap = 0;  // To the second run.
-  // 2 keeps up with one pass over the weights, and 1 with two passes. 0 stands still.
+  // 2 keeps up with one pass over the weights, and 1 with two passes. 0 fetches nothing.
   int64_t pace = 0;
 };
 

@@ -1,72 +1,112 @@
 // Rounds x to int8, in groups of 32 values with a float32 scale each.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/dot/int8.hpp"
-#include "cpu/formats/fit.hpp"
+#include "cpu/simd/math.hpp"
 
 TW_TARGET_BEGIN
 
-// Writes the codes and scales of `count` values to groups that are `stride` bytes apart. NaN or an
-// infinity makes the scale NaN. A group too small to have a finite inverse scale becomes zeros.
-[[gnu::noinline]] inline void round_to_codes(const float* values, int64_t count, std::byte* groups,
-                                             int64_t stride) {
-  for (int64_t first = 0; first < count; first += kRoundedValues, groups += stride) {
-    auto& group = *reinterpret_cast<RoundedGroup*>(groups);
-    const float largest = largest_magnitude(values + first, kRoundedValues);
-    const bool is_usable = largest > 1e-36F && largest < kInfinity;
-    const float inverse = 127 / largest;
-    group.scale = largest < kInfinity ? largest * (1.0F / 127) : NAN;
-    TW_UNROLL
-    for (int at = 0; at < kRoundedValues; at += kLanes) {
-      const F32 code = is_usable ? round(load(values + first + at) * inverse) : F32{};
-      store_bits(group.codes + at, narrow_to_bytes(convert<I32>(code)));
-    }
-  }
-}
-
-using SignedBytes16 = Vector<std::int8_t, 16>;
-
-struct SwapNeighbours {
-  static constexpr int source(int lane, int /*lanes*/) { return lane ^ 1; }
+// What is known of a run of up to kLanes groups, with one in each lane. Working on a run spares
+// each group the steps across lanes, and a division.
+struct RoundedRun {
+  F32 scales;
+  CodeSums halves[2];
 };
 
-// The sums of the even and of the odd pairs.
-TW_INLINE std::array<std::int16_t, 2> sum_pairs(SignedBytes16 codes) {
-  using Pairs = Vector<std::int16_t, 8>;
-  const auto bits = bit_cast<Vector<std::uint16_t, 8>>(codes);
-  Pairs sums = (bit_cast<Pairs>(bits << 8) >> 8) + (bit_cast<Pairs>(bits) >> 8);
-  const auto halves = bit_cast<Vector<std::uint64_t, 2>>(sums);
-  sums += bit_cast<Pairs>(shuffle<SwapNeighbours>(halves, halves));
-  sums += bit_cast<Pairs>(bit_cast<Vector<std::uint64_t, 2>>(sums) >> 32);
-  return {sums[0], sums[1]};
+// NaN's bits are above those of every number.
+TW_INLINE F32 largest_of_each_group(const float* values, int64_t groups) {
+  const auto larger = [](I32 a, I32 b) TW_INLINE_LAMBDA { return a > b ? a : b; };
+  I32 largest[kLanes];
+  TW_UNROLL
+  for (int group = 0; group < kLanes; ++group) {
+    largest[group] = I32{};
+    if (group >= groups) continue;
+    TW_UNROLL
+    for (int at = 0; at < kRoundedValues; at += kLanes) {
+      const F32 magnitude = magnitude_of(load(values + group * kRoundedValues + at));
+      largest[group] = larger(largest[group], bit_cast<I32>(magnitude));
+    }
+  }
+  return bit_cast<F32>(reduce_each(largest, larger));
+}
+
+// Writes the codes of groups that are `stride` bytes apart. NaN or an infinity makes the scale NaN.
+// A group too small to have a finite inverse scale becomes zeros.
+template <bool CountsNegative>
+[[gnu::noinline]] RoundedRun round_run(const float* values, int64_t groups, std::byte* codes,
+                                       int64_t stride) {
+  constexpr int kHalf = kRoundedValues / 2;
+  // One sum serves for the even and the odd pairs: the first need 12 bits, and get the low ones.
+  const I32 shifts = (convert<I32>(lane_numbers()) & 2) * 6;
+  const F32 largest = largest_of_each_group(values, groups);
+  const F32 inverses = (largest > 1e-36F) & (largest < kInfinity) ? 127 / largest : F32{};
+  I32 pairs[2][kLanes];
+  I32 negative[2][kLanes];
+  for (int group = 0; group < kLanes; ++group) {
+    const F32 inverse = splat(inverses[group]);
+    TW_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      I32 all{};
+      I32 below{};
+      TW_UNROLL
+      for (int at = half * kHalf; at < (half + 1) * kHalf; at += kLanes) {
+        if (group >= groups) continue;
+        const F32 value = inverse != 0 ? load(values + group * kRoundedValues + at) : F32{};
+        const I32 code = convert<I32>(round(value * inverse));
+        store_bits(codes + group * stride + at, narrow_to_bytes(code));
+        all += code << shifts;
+        below += code < 0 ? code : I32{};
+      }
+      pairs[half][group] = all;
+      if (CountsNegative) negative[half][group] = below;
+    }
+  }
+  RoundedRun run;
+  run.scales = largest < kInfinity ? largest * (1.0F / 127) : splat(NAN);
+  for (int half = 0; half < 2; ++half) {
+    const I32 both = sum_each(pairs[half]);
+    const I32 odd = (both + 2048) >> 12;
+    run.halves[half] = {both - odd * 4096, odd, CountsNegative ? sum_each(negative[half]) : I32{}};
+  }
+  return run;
+}
+
+TW_INLINE void take_out_signs(WidePairs::Group& group) {
+  using Bytes = Vector<std::int8_t, 16>;
+  TW_UNROLL
+  for (int at = 0; at < kRoundedValues; at += 16) {
+    const auto codes = load_bits<Bytes>(group.codes + at);
+    const auto signs = bit_cast<Bytes>(codes < 0);
+    store_bits(group.signs + at, signs);
+    store_bits(group.codes + at, (codes ^ signs) - signs);
+  }
 }
 
 // For weights whose codes have this middle, with a scale for each GroupValues.
 template <class Unit, int GroupValues, int Middle>
 void round_for(const float* values, int64_t count, std::byte* row) {
   using Group = typename Unit::Group;
-  round_to_codes(values, count, row, sizeof(Group));
-  for (Group& group : std::span(reinterpret_cast<Group*>(row), count / kRoundedValues)) {
-    CodeSums halves[2];
-    TW_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const auto codes = load_bits<SignedBytes16>(group.codes + 16 * half);
-      const auto sums = sum_pairs(codes);
-      halves[half] = {sums[0], sums[1]};
-      if constexpr (requires { group.signs; }) {
-        const auto signs = bit_cast<SignedBytes16>(codes < 0);
-        const auto negative = sum_pairs(codes & signs);
-        halves[half].negative = negative[0] + negative[1];
-        store_bits(group.signs + 16 * half, signs);
-        store_bits(group.codes + 16 * half, (codes ^ signs) - signs);
-      }
+  constexpr bool kHasSigns = std::is_same_v<Unit, WidePairs>;
+  auto* group = reinterpret_cast<Group*>(row);
+  for (int64_t first = 0; first < count; first += kLanes * kRoundedValues) {
+    const int64_t groups = std::min<int64_t>(kLanes, (count - first) / kRoundedValues);
+    const RoundedRun run = round_run<kHasSigns>(
+        values + first, groups, reinterpret_cast<std::byte*>(group->codes), sizeof(Group));
+    const auto& [low, high] = run.halves;
+    const CodeSums whole{low.even_pairs + high.even_pairs, low.odd_pairs + high.odd_pairs,
+                         low.negative + high.negative};
+    const F32 sums = run.scales * convert<F32>(whole.all());
+    const I32 starts[] = {Unit::start(GroupValues == 16 ? low : whole, Middle),
+                          Unit::start(high, Middle)};
+    for (int lane = 0; lane < groups; ++lane, ++group) {
+      group->scale = run.scales[lane];
+      group->sum = sums[lane];
+      group->starts[0] = starts[0][lane];
+      if (GroupValues == 16) group->starts[1] = starts[1][lane];
+      if constexpr (kHasSigns) take_out_signs(*group);
     }
-    const CodeSums whole{halves[0].even_pairs + halves[1].even_pairs,
-                         halves[0].odd_pairs + halves[1].odd_pairs,
-                         halves[0].negative + halves[1].negative};
-    group.sum = group.scale * static_cast<float>(whole.all());
-    group.starts[0] = Unit::start(GroupValues == 16 ? halves[0] : whole, Middle);
-    if (GroupValues == 16) group.starts[1] = Unit::start(halves[1], Middle);
   }
 }
 

@@ -122,7 +122,7 @@ class Block {
   }
 
   // Interleaves the panel unless it is packed.
-  PanelWork work_at(Place place, Range span, TwoStreams& streams) const {
+  PanelWork work_at(Place place, Range span, Streams& streams) const {
     const Extent extent = extent_at(place);
     const int64_t x_column = kernels_.load_x ? place.depth - span.begin : place.depth;
     const std::byte* packed = packed_at(place);
@@ -142,33 +142,35 @@ class Block {
             .streams = &streams};
   }
 
-  // Takes a panel from each half of the columns in turns, and meanwhile fetches both halves.
+  // How far the streams run ahead of the work, in bytes, or 0 to do without them.
+  int64_t lead_of_streams(Range span, bool is_packed) const {
+    const Matrix& weights = product_.weights;
+    const int64_t row_bytes = product_.k / values_in(weights.dtype) * size_of(weights.dtype);
+    if (weights.row_stride != row_bytes || span.size() < product_.k) return 0;
+    // A plain panel is read across, so all of it must be there.
+    if (!is_packed) return kPanelColumns * row_bytes;
+    // Each of two runs is worked on at twice the pace of its stream.
+    if (Streams::kCount == 2)
+      return kernels_.depth / kernels_.step_values * kernels_.step_bytes * kPanelColumns / 2 + 2048;
+    // With little to do for each byte, the CPU's own prefetcher is the faster.
+    return rows_.size() == 1 && kernels_.step_bytes >= kernels_.step_values ? 0 : 16 << 10;
+  }
+
+  // Takes a panel from each stream's run of the columns in turns.
   void run_few_rows(Range span) const {
     const Matrix weights = product_.weights.from(columns_.begin);
-    const int64_t half = round_up(ceil_div(columns_.size(), 2), kPanelColumns);
-    const int64_t row_bytes = product_.k / values_in(weights.dtype) * size_of(weights.dtype);
-    const bool is_one_run = weights.row_stride == row_bytes && span.size() == product_.k;
-    const int64_t gap = columns_.size() > half ? half * weights.row_stride : 0;
-    // A packed panel is read in memory's order. A plain one is read across, so all of it must be
-    // there.
+    const int64_t run = round_up(ceil_div(columns_.size(), Streams::kCount), kPanelColumns);
+    const int64_t gap = columns_.size() > run ? run * weights.row_stride : 0;
     const bool is_packed = columns_.begin < product_.packed_columns;
-    // Half a panel's bytes, as each half is worked on at twice the pace of its stream, and a
-    // little.
-    const int64_t lead =
-        is_packed
-            ? kernels_.depth / kernels_.step_values * kernels_.step_bytes * kPanelColumns / 2 + 2048
-            : kPanelColumns * row_bytes;
-    for (TwoStreams start{weights.data, gap, 2};
-         is_one_run && start.first < displaced(weights.data, lead);) {
+    const int64_t lead = lead_of_streams(span, is_packed);
+    for (Streams start{weights.data, gap, 2}; start.first < displaced(weights.data, lead);)
       start.fetch<256>();
-    }
-    for (int64_t at = 0; at < half; at += kPanelColumns) {
-      TwoStreams streams{weights.from(at).data};
-      if (is_one_run && (is_packed || at + kPanelColumns < half)) {
-        streams = {displaced(streams.first, lead), gap, is_packed ? 2 : 1};
-      }
+    for (int64_t at = 0; at < run; at += kPanelColumns) {
+      Streams streams;
+      if (lead > 0 && (is_packed || at + kPanelColumns < run))
+        streams = {displaced(weights.from(at).data, lead), gap, is_packed ? 2 : 1};
       for (int64_t depth = span.begin; depth < span.end; depth += kernels_.depth) {
-        for (int64_t column = columns_.begin + at; column < columns_.end; column += half) {
+        for (int64_t column = columns_.begin + at; column < columns_.end; column += run) {
           kernels_.multiply_few(work_at({column, depth}, span, streams));
         }
       }
@@ -176,7 +178,7 @@ class Block {
   }
 
   void run_many_rows(Range span) const {
-    TwoStreams none{buffers_.interleaved};
+    Streams none;
     for (Place place{columns_.begin, span.begin}; place.depth < span.end;) {
       const Place next = after(place, span);
       Lookahead ahead = look_at(next);

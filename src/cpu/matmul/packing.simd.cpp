@@ -20,7 +20,7 @@ void pack_panels(const PackProblem& problem, Context& context) {
   const Scratch scratch(context, workers * round_up(bytes, kCacheLine));
   run_ranges(context, workers, count, 1, 4, [&](Range some, int worker) {
     std::byte* own = scratch.data() + worker * round_up(bytes, kCacheLine);
-    TwoStreams none{own};
+    Streams none;
     for (int64_t panel = some.begin; panel < some.end; ++panel) {
       const Matrix rows = matrix_at(view, {panel / panels}).from(panel % panels * kPanelColumns);
       kernels.interleave(rows, {kPanelColumns, row_length(view)}, own, none);

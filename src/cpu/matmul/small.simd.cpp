@@ -102,7 +102,7 @@ class SmallProducts {
       return {weights.data, weights.column_stride, 4 * kPanelColumns};
     }
     const int64_t panel_bytes = 4 * kPanelColumns * extent.columns;
-    TwoStreams none;
+    Streams none;
     for (int64_t first = 0; first < extent.rows; first += kPanelColumns) {
       interleave_as_float32(weights.from(first),
                             {std::min<int64_t>(kPanelColumns, extent.rows - first), extent.columns},

@@ -94,22 +94,27 @@ TW_INLINE void transpose(V (&rows)[Lanes]) {
   if constexpr (Lanes > 2 * kSegment) swap_runs.template operator()<2 * kSegment>();
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i]. Every sum is formed in the same
-// order. It takes kLanes - 1 additions, where separate sums would take kLanes·log2(kLanes).
-template <int Count>
-TW_INLINE F32 sum_each(const F32 (&vectors)[Count]) {
+// Lane i of the result combines the lanes of vectors[i], in the same order for every i. It takes
+// kLanes - 1 operations, where separate reductions would take kLanes·log2(kLanes).
+template <class V, int Count, class Combine>
+TW_INLINE V reduce_each(const V (&vectors)[Count], Combine combine) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
     constexpr int kWidth = kLanes / Count;
-    F32 halved[Count / 2];
+    V halved[Count / 2];
     TW_UNROLL
     for (int i = 0; i < Count / 2; ++i) {
-      halved[i] = shuffle<AlternateRuns<kWidth, false>>(vectors[2 * i], vectors[2 * i + 1]) +
-                  shuffle<AlternateRuns<kWidth, true>>(vectors[2 * i], vectors[2 * i + 1]);
+      halved[i] = combine(shuffle<AlternateRuns<kWidth, false>>(vectors[2 * i], vectors[2 * i + 1]),
+                          shuffle<AlternateRuns<kWidth, true>>(vectors[2 * i], vectors[2 * i + 1]));
     }
-    return sum_each(halved);
+    return reduce_each(halved, combine);
   }
+}
+
+template <class V, int Count>
+TW_INLINE V sum_each(const V (&vectors)[Count]) {
+  return reduce_each(vectors, [](V a, V b) TW_INLINE_LAMBDA { return a + b; });
 }
 
 template <int Width = kLanes / 2>
