@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cpu/rows/store_two.hpp"
 #include "cpu/simd/math.hpp"
+#include "cpu/simd/store_two.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -94,8 +94,6 @@ struct Along {
     const int64_t length = block.extent.columns;
     const auto is_new = lane_numbers() >= static_cast<float>(kLanes - length % kLanes);
     const bool keeps = Pass::kKeeps && block.exponentials.data != nullptr;
-    // Memory should be busy during the slowest pass. For a norm that streams, that is the last.
-    const bool prefetches = Pass::kPrefetches && (Pass::kKeeps || !block.streams);
     for (int64_t row = 0; row < block.extent.rows; ++row) {
       const T* x = reinterpret_cast<const T*>(block.x.data + row * block.x.row_stride);
       const Terms terms = terms_of(all, row);
@@ -114,7 +112,7 @@ struct Along {
       F32 sums[4][2] = {{start, start}, {start, start}, {start, start}, {start, start}};
       int64_t at = 0;
       for (; at + kPartialSums <= length; at += kPartialSums) {
-        if (prefetches) prefetch_bytes(x + at, block.ahead, kPartialSums * sizeof(T));
+        if (Pass::kPrefetches) prefetch_bytes(x + at, block.ahead, kPartialSums * sizeof(T));
         take.template operator()<4>(at, sums);
       }
       for (; at + kLanes <= length; at += kLanes) take.template operator()<1>(at, sums);
@@ -147,7 +145,7 @@ struct Along {
       };
       const auto write_from = [&]<bool Streams>(int64_t at) TW_INLINE_LAMBDA {
         for (; at + kLanes <= last; at += 2 * kLanes) {
-          if (Streams) prefetch(x + at, block.ahead);
+          if (Streams) prefetch_bytes(x + at, block.ahead, 2 * kLanes * sizeof(T));
           store_two<true>(out + at, result_at(at), out + at + kLanes, result_at(at + kLanes),
                           Streams);
         }

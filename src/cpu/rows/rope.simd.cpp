@@ -2,9 +2,9 @@
 
 #include "core/workspace.hpp"
 #include "cpu/rows/kernels.hpp"
-#include "cpu/rows/store_two.hpp"
 #include "cpu/rows/walk.hpp"
 #include "cpu/simd/shuffle.hpp"
+#include "cpu/simd/store_two.hpp"
 #include "cpu/tile/rows.hpp"
 #include "cpu/tile/transfer.hpp"
 
@@ -53,20 +53,21 @@ TW_INLINE T* row_of(const Plane& plane, int64_t row) {
   return reinterpret_cast<T*>(plane.data + row * plane.row_stride);
 }
 
-// For at least kLanes pairs. The last vectors of a row overlap those before.
+// The last vectors of a row overlap those before. With fewer pairs than lanes they reach into later
+// rows instead, so all rows must then lie in buffers, and out apart from x.
 template <class T, class Angle, bool Interleaved>
 void turn_dense(const Turning& given) {
   const Turning work = given;
   constexpr int64_t kStep = Interleaved ? 2 : 1;
   const int64_t to_high = Interleaved ? kLanes : work.pairs;
-  const int64_t last = work.pairs - kLanes;
+  const int64_t last = std::max<int64_t>(work.pairs - kLanes, 0);
   for (int64_t row = 0; row < work.rows; ++row) {
     const T* x = row_of<T>(work.x, row);
     T* out = row_of<T>(work.out, row);
     const Angle* cos = row_of<Angle>(work.cos, row);
     const Angle* sin = row_of<Angle>(work.sin, row);
     const auto turned_at = [&](int64_t pair) TW_INLINE_LAMBDA {
-      prefetch(x + 2 * pair, work.ahead);
+      prefetch_bytes(x + 2 * pair, work.ahead, 2 * kLanes * sizeof(T));
       return turn<Interleaved>({load(x + kStep * pair), load(x + kStep * pair + to_high)},
                                load(cos + pair), load(sin + pair));
     };
@@ -80,28 +81,12 @@ void turn_dense(const Turning& given) {
   }
 }
 
-// For fewer pairs than lanes, with float32 angles that are padded to a vector.
-template <class T, bool Interleaved>
-void turn_few(const Turning& work) {
-  const int64_t lows = Interleaved ? std::min<int64_t>(2 * work.pairs, kLanes) : work.pairs;
-  const int64_t highs = 2 * work.pairs - lows;
-  for (int64_t row = 0; row < work.rows; ++row) {
-    const T* x = row_of<T>(work.x, row);
-    const PairValues turned =
-        turn<Interleaved>({load_first(x, lows), load_first(x + lows, highs)},
-                          load(row_of<float>(work.cos, row)), load(row_of<float>(work.sin, row)));
-    store_first(row_of<T>(work.out, row), turned.low, lows);
-    store_first(row_of<T>(work.out, row) + lows, turned.high, highs);
-  }
-}
-
 using TurnFunction = void (*)(const Turning&);
 
 // The angles are float32, or have x's dtype.
 template <bool Interleaved>
-TurnFunction choose_turn(DType dtype, DType angles, int64_t pairs) {
+TurnFunction choose_turn(DType dtype, DType angles) {
   return visit_narrow_float(dtype, [=]<class T>() -> TurnFunction {
-    if (pairs < kLanes) return turn_few<T, Interleaved>;
     if (angles == DType::f32) return turn_dense<T, float, Interleaved>;
     return turn_dense<T, T, Interleaved>;
   });
@@ -110,19 +95,45 @@ TurnFunction choose_turn(DType dtype, DType angles, int64_t pairs) {
 // One worker's copies of what cannot be used where it lies.
 struct TurnBuffers {
   TurnBuffers(Extent group, int64_t pairs, Carver& carver)
-      : rows(carver.take<std::byte>(4 * group.count())),
+      : x(carver.take<std::byte>(4 * group.count() + 2 * kVectorBytes)),
+        out(carver.take<std::byte>(4 * group.count() + 2 * kVectorBytes)),
         cos{carver.take<float>(group.rows * round_up(pairs, kLanes)), round_up(pairs, kLanes)},
         sin{carver.take<float>(group.rows * cos.stride), cos.stride} {}
 
-  std::byte* rows;
+  std::byte* x;
+  std::byte* out;
   FloatRows cos;
   FloatRows sin;
 };
+
+Plane copy_rows(const Matrix& rows, Extent extent, void* room) {
+  const int64_t size = size_of(rows.dtype);
+  const Plane copy = dense_plane(static_cast<std::byte*>(room), extent, size);
+  const bool repeats = rows.row_stride == 0;
+  move_tile(rows, copy, {repeats ? 1 : extent.rows, extent.columns}, size, Stores::cached);
+  return {copy.data, repeats ? 0 : copy.row_stride, size};
+}
 
 Plane widen_angles(const Matrix& angles, Extent extent, FloatRows room) {
   const bool repeats = angles.row_stride == 0;
   load_rows(angles, {repeats ? 1 : extent.rows, extent.columns}, room);
   return {reinterpret_cast<std::byte*>(room.data), repeats ? 0 : 4 * room.stride, 4};
+}
+
+// Brings the angles into a form that the loops can read, and runs the right loop.
+void turn_pairs(Turning work, DType dtype, const Matrix& cos, const Matrix& sin, bool interleaved,
+                const TurnBuffers& buffers) {
+  const Extent extent{work.rows, work.pairs};
+  DType angles = cos.dtype;
+  if (sin.dtype != angles || (angles != dtype && angles != DType::f32)) {
+    work.cos = widen_angles(cos, extent, buffers.cos);
+    work.sin = widen_angles(sin, extent, buffers.sin);
+    angles = DType::f32;
+  } else if (!cos.has_dense_rows() || !sin.has_dense_rows() || work.pairs < kLanes) {
+    work.cos = copy_rows(cos, extent, buffers.cos.data);
+    work.sin = copy_rows(sin, extent, buffers.sin.data);
+  }
+  (interleaved ? choose_turn<true> : choose_turn<false>)(dtype, angles)(work);
 }
 
 void turn_group(const RopeProblem& problem, const std::array<Matrix, 4>& matrices, int64_t rows,
@@ -131,25 +142,17 @@ void turn_group(const RopeProblem& problem, const std::array<Matrix, 4>& matrice
   const Extent extent{rows, row_length(problem.x)};
   const int64_t pairs = row_length(problem.cos);
   const int64_t size = size_of(x.dtype);
-  const Plane buffer = dense_plane(buffers.rows, extent, size);
+  const Plane buffer = dense_plane(buffers.out, extent, size);
+  const bool are_few = pairs < kLanes;
   const bool streams = out.has_dense_rows() && can_stream(stores, out.data) &&
                        out.row_stride % 16 == 0 && extent.columns == 2 * pairs &&
                        pairs % kLanes == 0;
-  const bool goes_straight = streams || (out.has_dense_rows() && stores == Stores::cached);
+  const bool goes_straight =
+      streams || (out.has_dense_rows() && stores == Stores::cached && !are_few);
   Turning work{x,     goes_straight ? out : buffer, cos,    sin, rows,
                pairs, rows * x.row_stride,          streams};
-  if (!x.has_dense_rows()) {
-    move_tile(x, buffer, extent, size, Stores::cached);
-    work.x = buffer;
-  }
-  DType angles = cos.dtype;
-  if (pairs < kLanes || !cos.has_dense_rows() || !sin.has_dense_rows() || sin.dtype != angles ||
-      (angles != x.dtype && angles != DType::f32)) {
-    work.cos = widen_angles(cos, {rows, pairs}, buffers.cos);
-    work.sin = widen_angles(sin, {rows, pairs}, buffers.sin);
-    angles = DType::f32;
-  }
-  (problem.interleaved ? choose_turn<true> : choose_turn<false>)(x.dtype, angles, pairs)(work);
+  if (!x.has_dense_rows() || are_few) work.x = copy_rows(x, extent, buffers.x);
+  if (pairs > 0) turn_pairs(work, x.dtype, cos, sin, problem.interleaved, buffers);
   if (2 * pairs < extent.columns && work.x.data != work.out.data) {
     move_tile(Matrix{work.x, x.dtype}.from(0, 2 * pairs),
               Matrix{work.out, x.dtype}.from(0, 2 * pairs), {rows, extent.columns - 2 * pairs},

@@ -20,7 +20,8 @@ TW_INLINE void store_first_bytes(void* destination, V value, int64_t bytes) {
   std::memcpy(destination, &value, bytes);
 }
 
-// value·2^exponent, for a whole exponent from -126 to 127.
+// value·2^exponent, for a whole exponent from -126 to 127, or for any if kScalesByAnyPower.
+inline constexpr bool kScalesByAnyPower = false;
 TW_INLINE F32 scale_by_power_of_two(F32 value, F32 exponent) {
   // The sum leaves the biased exponent in the low bits of the mantissa.
   return value * bit_cast<F32>(bit_cast<U32>(exponent + (0x1.8p23F + 127)) << 23);

@@ -60,35 +60,61 @@ TW_INLINE V power_of_two(typename Format<V>::Bits biased) {
   return bit_cast<V>(biased << Format<V>::kMantissa);
 }
 
-// e^x = 2^n · (1 + excess). The low bits of `biased` hold n + bias.
+// e^x = 2^whole · e^rest.
 template <class V>
-TW_INLINE V split_exp(V x, double bias, typename Format<V>::Bits& biased) {
-  const V shift =
-      constant<V>(1.5 * Format<V>::kWhole + bias);  // Adding it rounds to a whole number.
-  const V shifted = fma(x, constant<V>(1.4426950408889634), shift);
-  biased = bit_cast<typename Format<V>::Bits>(shifted);
-  const V exponent = shifted - shift;
-  V rest = fma(exponent, constant<V>(-Format<V>::kLn2High), x);
-  rest = fma(exponent, constant<V>(-Format<V>::kLn2Low), rest);
-  V series;
-  if constexpr (kIsF32<V>) {
-    series = polynomial(rest, 0.00138146023, 0.00836871564, 0.041668389, 0.166665211, 0.49999994);
-  } else {
-    series = polynomial(rest, 1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800,
+struct SplitExp {
+  V whole;
+  typename Format<V>::Bits biased;  // Its low bits hold whole + bias.
+  V rest;
+
+  // e^rest − 1.
+  TW_INLINE V excess() const { return fma(series(), rest * rest, rest); }
+  TW_INLINE V fraction() const {
+    return fma(fma(series(), rest, constant<V>(1)), rest, constant<V>(1));
+  }
+
+  // (e^rest − 1 − rest) / rest².
+  TW_INLINE V series() const {
+    if constexpr (kIsF32<V>) {
+      return polynomial(rest, 0.00138146023, 0.00836871564, 0.041668389, 0.166665211, 0.49999994);
+    } else {
+      return polynomial(rest, 1.0 / 6227020800, 1.0 / 479001600, 1.0 / 39916800, 1.0 / 3628800,
                         1.0 / 362880, 1.0 / 40320, 1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24,
                         1.0 / 6, 0.5);
+    }
   }
-  return fma(series, rest * rest, rest);
+};
+
+// Without `IsExactFarOut`, the relative error of e^x grows with |x|.
+template <bool IsExactFarOut = true, class V>
+TW_INLINE SplitExp<V> split_exp(V x, double bias) {
+  using F = Format<V>;
+  const V shift = constant<V>(1.5 * F::kWhole + bias);  // Adding it rounds to a whole number.
+  const V shifted = fma(x, constant<V>(1.4426950408889634), shift);
+  const V whole = shifted - shift;
+  const V rest =
+      IsExactFarOut ? fma(whole, constant<V>(-F::kLn2Low), fma(whole, constant<V>(-F::kLn2High), x))
+                    : fma(whole, constant<V>(-F::kLn2High - F::kLn2Low), x);
+  return {whole, bit_cast<typename F::Bits>(shifted), rest};
 }
 
 template <class V>
 TW_INLINE V exp(V x) {
   const V limit = constant<V>(kIsF32<V> ? 110 : 750);
-  typename Format<V>::Bits biased;
-  const V excess = split_exp(min(limit, max(-limit, x)), 2 * Format<V>::kBias, biased);
-  // Two factors reach the subnormals and infinity.
-  const V first = power_of_two<V>(biased >> 1);
-  return fma(excess, first, first) * power_of_two<V>(biased - (biased >> 1));
+  const SplitExp<V> split = split_exp(min(limit, max(-limit, x)), 2 * Format<V>::kBias);
+  if constexpr (kIsF32<V> && kScalesByAnyPower) {
+    return scale_by_power_of_two(split.fraction(), split.whole);
+  } else {
+    // Two factors reach the subnormals and infinity.
+    const V first = power_of_two<V>(split.biased >> 1);
+    return fma(split.excess(), first, first) * power_of_two<V>(split.biased - (split.biased >> 1));
+  }
+}
+
+// 2^x for x from -½ to ½.
+TW_INLINE F32 exp2_of_fraction(F32 x) {
+  return polynomial(x, 0.00132647273F, 0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F,
+                    1.0F);
 }
 
 // e^x for x ≤ 0, as softmax needs it: exactly 1 at 0, and 0 rather than a subnormal, which is slow
@@ -96,8 +122,7 @@ TW_INLINE V exp(V x) {
 TW_INLINE F32 exp_nonpositive(F32 x) {
   const F32 exponent = x * 1.44269504F;
   const F32 whole = round(exponent);
-  const F32 fraction = polynomial(exponent - whole, 0.00132647273F, 0.00967151299F, 0.0555073358F,
-                                  0.240222424F, 0.693147004F, 1.0F);
+  const F32 fraction = exp2_of_fraction(exponent - whole);
   return exponent < -126.0F ? F32{} : scale_by_power_of_two(fraction, whole);
 }
 
@@ -137,22 +162,20 @@ TW_INLINE V log(V x) {
 
 template <class V>
 TW_INLINE V tanh(V x) {
-  typename Format<V>::Bits biased;
-  const V excess = split_exp(max(constant<V>(-40), magnitude_of(x) * -2), Format<V>::kBias, biased);
-  const V scale = power_of_two<V>(biased);
-  const V decay_less_one = fma(excess, scale, scale - 1);
+  const SplitExp<V> split =
+      split_exp<false>(max(constant<V>(-40), -magnitude_of(x + x)), Format<V>::kBias);
+  const V scale = power_of_two<V>(split.biased);
+  const V decay_less_one = fma(split.excess(), scale, scale - 1);
   return with_sign_of(decay_less_one / (decay_less_one + 2), x);
 }
 
 template <class V>
 TW_INLINE V sigmoid(V x) {
-  // Both sides of the fraction are taken 2^64 times too large, which reaches the subnormals.
-  const V one = constant<V>(0x1p64);
-  const V power = max(constant<V>(kIsF32<V> ? -110 : -750), -magnitude_of(x));
-  typename Format<V>::Bits biased;
-  const V excess = split_exp(power, Format<V>::kBias + 64, biased);
-  const V decay = fma(excess, power_of_two<V>(biased), power_of_two<V>(biased));
-  return (x < 0 ? decay : one) / (decay + one);
+  // Both sides of 1 / (1 + e^-x) are taken 2^64 times too small, which reaches the subnormals.
+  const V one = constant<V>(0x1p-64);
+  const V power = min(constant<V>(kIsF32<V> ? 110 : 750), max(constant<V>(-40), -x));
+  const SplitExp<V> split = split_exp(power, Format<V>::kBias - 64);
+  return one / fma(split.fraction(), power_of_two<V>(split.biased), one);
 }
 
 template <class V>
@@ -162,14 +185,16 @@ TW_INLINE V gelu_tanh(V x) {
 }
 
 TW_INLINE F32 gelu(F32 x) {
-  // The normal distribution's tail beyond a is e^(-a²/2) times a smooth function of t. With t = 0
-  // at a = 0, its rounding counts least where the tail is largest.
-  const F32 a = min(splat(15), magnitude_of(x));
-  const F32 t = a / (a + 4);
-  const F32 smooth =
-      polynomial(t, 0.0125291236, -0.0862613618, 0.202977225, -0.141400546, -0.152489915,
-                 0.0878494382, 0.875209153, -2.10690022, 2.4042511, -1.59576952, 0.5);
-  const F32 tail = smooth * exp(a * a * -0.5F);
+  // The normal distribution's tail beyond a is 2^(a·slope − 1). The slope is fitted for the
+  // absolute error of the result. At the largest a, the power's biased exponent is 0, and so is the
+  // tail.
+  const F32 a = min(splat(10.385F), magnitude_of(x));
+  const F32 slope = polynomial(a, -1.90278365e-06, 2.80678742e-05, -0.000131541208, -0.000271853467,
+                               0.00724501256, -0.0526271947, -0.459162354, -1.15111101);
+  const F32 shift = splat(0x1.8p23F + Format<F32>::kBias - 1);
+  const F32 shifted = fma(a, slope, shift);
+  const F32 tail =
+      exp2_of_fraction(fma(a, slope, shift - shifted)) * power_of_two<F32>(bit_cast<U32>(shifted));
   return x * (x < 0 ? tail : 1 - tail);
 }
 

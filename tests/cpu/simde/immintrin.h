@@ -9,6 +9,7 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -55,6 +56,13 @@ inline __m256i to_half(__m512 value) {
   return _mm256_set_m128i(_mm256_cvtps_ph(halves[1], 0), _mm256_cvtps_ph(halves[0], 0));
 }
 
+// SIMDe forms the power in float32, where it may overflow.
+inline __m512 scale(__m512 value, __m512 exponent) {
+  for (int i = 0; i < 16; ++i)
+    value[i] = static_cast<float>(value[i] * std::exp2(double{exponent[i]}));
+  return value;
+}
+
 }  // namespace emulated
 
 #define _MM_FROUND_NO_EXC SIMDE_MM_FROUND_NO_EXC
@@ -72,6 +80,8 @@ inline __m256i to_half(__m512 value) {
 #define _mm512_cvtph_ps emulated::from_half
 #define _mm512_maskz_cvtps_ph(all_lanes, value, to_nearest) emulated::to_half(value)
 #define _mm512_stream_si512 _mm512_store_si512
+#undef _mm512_scalef_ps
+#define _mm512_scalef_ps emulated::scale
 #undef _mm512_madd_epi16  // SIMDe 0.7 gives its alias four arguments.
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 // NOLINTEND(bugprone-reserved-identifier,bugprone-signed-char-misuse)

@@ -24,6 +24,7 @@ using fallback::kBf16DotsNeed;
 using fallback::kByteDotsAreSigned;
 using fallback::kByteDotsNeed;
 using fallback::keep_in_register;
+using fallback::kScalesByAnyPower;
 using fallback::load_first_bytes;
 using fallback::load_segments;
 using fallback::multiply_add_bf16;
@@ -57,6 +58,7 @@ TW_INLINE F64 sqrt(F64 value) { return F64{std::sqrt(value[0]), std::sqrt(value[
 
 // Whether a comparison held in any lane.
 TW_INLINE bool any(I32 mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+TW_INLINE bool any_nan(F32 a, F32 b) { return any((a != a) | (b != b)); }
 
 TW_INLINE U32 zero_extend(U16 value) { return convert<U32>(value); }
 TW_INLINE U32 zero_extend(U8 value) { return convert<U32>(convert<U16>(value)); }

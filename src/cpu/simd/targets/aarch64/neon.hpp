@@ -19,6 +19,7 @@ TW_TARGET_BEGIN
 using fallback::finish_streaming;
 using fallback::kBf16DotsNeed;
 using fallback::keep_in_register;
+using fallback::kScalesByAnyPower;
 using fallback::load_first_bytes;
 using fallback::load_segments;
 using fallback::multiply_add_bf16;
@@ -42,6 +43,7 @@ TW_INLINE F32 round(F32 value) { return vrndnq_f32(value); }
 TW_INLINE F32 sqrt(F32 value) { return vsqrtq_f32(value); }
 TW_INLINE F64 sqrt(F64 value) { return vsqrtq_f64(value); }
 TW_INLINE bool any(I32 mask) { return vmaxvq_u32(bit_cast<U32>(mask)) != 0; }
+TW_INLINE bool any_nan(F32 a, F32 b) { return any((a != a) | (b != b)); }
 
 inline constexpr Features kByteDotsNeed = kDotProd;
 inline constexpr bool kByteDotsAreSigned = true;

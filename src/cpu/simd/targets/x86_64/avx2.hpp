@@ -25,6 +25,7 @@ using fallback::kBf16DotsNeed;
 using fallback::kByteDotsAreSigned;
 using fallback::kByteDotsNeed;
 using fallback::keep_in_register;
+using fallback::kScalesByAnyPower;
 using fallback::multiply_add_bf16;
 using fallback::scale_by_power_of_two;
 
@@ -75,6 +76,9 @@ TW_INLINE F64 max(F64 a, F64 b) { return _mm256_max_pd(a, b); }
 TW_INLINE F64 min(F64 a, F64 b) { return _mm256_min_pd(a, b); }
 TW_INLINE F64 sqrt(F64 value) { return _mm256_sqrt_pd(value); }
 TW_INLINE bool any(I32 mask) { return _mm256_movemask_ps(bit_cast<F32>(mask)) != 0; }
+TW_INLINE bool any_nan(F32 a, F32 b) {
+  return any(bit_cast<I32>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)));
+}
 
 TW_INLINE I16 multiply_byte_pairs(U32 unsigned_bytes, U32 signed_bytes) {
   return bit_cast<I16>(

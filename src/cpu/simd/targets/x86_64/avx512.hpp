@@ -57,7 +57,9 @@ TW_INLINE F64 max(F64 a, F64 b) { return _mm512_max_pd(a, b); }
 TW_INLINE F64 min(F64 a, F64 b) { return _mm512_min_pd(a, b); }
 TW_INLINE F64 sqrt(F64 value) { return _mm512_sqrt_pd(value); }
 TW_INLINE bool any(I32 mask) { return _mm512_movepi32_mask(bit_cast<__m512i>(mask)) != 0; }
+TW_INLINE bool any_nan(F32 a, F32 b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q) != 0; }
 
+inline constexpr bool kScalesByAnyPower = true;
 TW_INLINE F32 scale_by_power_of_two(F32 value, F32 exponent) {
   return _mm512_scalef_ps(value, exponent);
 }
