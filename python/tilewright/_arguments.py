@@ -54,6 +54,8 @@ def _name_of(dtype: Any) -> str:
 
 def dtype_name(op: str, dtype: Any) -> str:
     """The extension's name for a dtype that is NumPy's, PyTorch's or a name."""
+    if type(dtype) is str and dtype in DTYPES:
+        return dtype
     name = _name_of(dtype)
     if name not in DTYPES:
         raise TypeError(f"{op}: dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")

@@ -39,14 +39,14 @@ int64_t last_level_cache_bytes() {
 }  // namespace
 
 Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int64_t elements,
-               int64_t transposed_side)
+               Extent transposed)
     : views_(views), nest_(shape, views), elements_(element_count(shape)) {
   const int64_t* sizes = nest_.sizes;
   int64_t columns = elements;
-  if (const int transposed = find_transposed_axis(nest_); transposed != 0 && transposed_side > 0) {
-    row_axis_ = transposed;
-    elements = transposed_side * transposed_side;
-    columns = std::max(transposed_side, round_down(elements / sizes[transposed], kSmallTile));
+  if (const int axis = find_transposed_axis(nest_); axis != 0 && transposed.count() > 0) {
+    row_axis_ = axis;
+    elements = transposed.count();
+    columns = std::max(transposed.columns, round_down(elements / sizes[axis], kSmallTile));
   }
   // Two short axes make too small a tile: take the longest instead.
   const bool has_own_rows = sizes[0] >= 16 && columns == elements;
@@ -70,8 +70,8 @@ Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int6
   }
 }
 
-// Other cores and other data have their share of the cache too.
-bool exceeds_cache(int64_t bytes) { return bytes >= last_level_cache_bytes() / 5 * 4; }
+// A cache still keeps most of a pass that is a little too large for it.
+bool exceeds_cache(int64_t bytes) { return bytes >= last_level_cache_bytes() / 4 * 5; }
 
 int Tiling::workers(const Context& context, double nanoseconds_per_element) const {
   constexpr double kCachedBytesPerNanosecond = 50;

@@ -15,14 +15,15 @@ bool exceeds_cache(int64_t bytes);
 // tensor that lies the other way, if there is one, and otherwise along the next axis.
 class Tiling {
  public:
-  // Tiles have at most `elements`, or a square of `transposed_side`. A side of 0 always takes the
-  // next axis.
+  // Tiles have at most `elements`, or about the extent `transposed`. With an empty one, rows always
+  // run along the next axis.
   Tiling(const Dims& shape, std::span<const TensorView* const> views, int64_t elements,
-         int64_t transposed_side);
+         Extent transposed = {});
 
   Extent largest() const { return {steps_[row_axis_], steps_[0]}; }
   int64_t tile_count() const { return tile_count_; }
   int64_t column_stride(int operand) const { return nest_.strides[operand][0]; }
+  int64_t row_stride(int operand) const { return nest_.strides[operand][row_axis_]; }
 
   bool should_stream() const { return exceeds_cache(bytes_); }
 
@@ -36,6 +37,18 @@ class Tiling {
       if (tile > tiles.begin) cursor.advance();
       visit(cursor.planes, cursor.extent());
     }
+  }
+
+  // Like walk, but calls visit(planes, extent, next planes, next extent). The last tile of the run
+  // is its own next.
+  template <class Visitor>
+  [[gnu::always_inline]] void walk_looking_ahead(Range tiles, Visitor&& visit) const {
+    Cursor next(*this, tiles.begin);
+    int64_t left = tiles.size();
+    walk(tiles, [&](const Plane* planes, Extent extent) {
+      if (--left > 0) next.advance();
+      visit(planes, extent, next.planes, next.extent());
+    });
   }
 
   // Calls body(tiles, worker) on runs that cover all tiles.

@@ -52,6 +52,22 @@ def test_copies_larger_than_the_cache(dtype):
         assert torch.equal(tw.copy(view, out=torch.empty(view.shape, dtype=dtype)), view.to(dtype))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "margin"),
+    [
+        (torch.int16, (1, 2816, 4096), 0),
+        (torch.int16, (1, 2571, 4101), 3),
+        (torch.int32, (5, 1031, 1111), 16),
+        (torch.int64, (3, 130, 8300), 1),
+    ],
+)
+def test_transposes_larger_than_the_cache(dtype, shape, margin):
+    x = torch.empty(shape, dtype=dtype).random_().mT
+    padded = torch.zeros(*x.shape[:2], x.shape[2] + 2 * margin, dtype=dtype)
+    tw.copy(x, out=padded.narrow(2, margin, x.shape[2]))
+    assert torch.equal(padded, torch.nn.functional.pad(x, (margin, margin)))
+
+
 def test_a_stride_of_a_billion_elements(tmp_path):
     cache = np.memmap(tmp_path / "cache", np.float16, "w+", shape=(5, 2**30))[:, :8]
     tw.copy(np.arange(5.0)[:, None], out=cache)

@@ -261,3 +261,18 @@ def test_short_kernels_on_every_half_value(dtype):
             dtype
         )
         torch.testing.assert_close(in_place, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("name", UNARY + BINARY[:7])
+def test_a_chain_has_the_bits_that_strips_give(name, dtype):
+    op = getattr(tw, name)
+    fused = tw.fuse(lambda x, y, z: z - y * (op(x + z) if name in UNARY else op(op(y, x + z), 1.5)))
+    x, y, z = (torch.randn(shape).to(dtype) for shape in [(3, 811), (811,), (3, 1)])
+    x[:, 1::200] = torch.tensor([np.nan, np.inf, -np.inf, -0.0, 1e-40])
+    results = []
+    for kind in (".strips.", ".chain."):
+        with tw.force_kernel(next(kernel for kernel in tw.kernels() if kind in kernel)):
+            out = x.clone()
+            results.append(fused(out, y, z, out=out))
+    assert_close(*results, rtol=0, atol=0, equal_nan=True)

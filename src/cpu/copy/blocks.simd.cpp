@@ -1,9 +1,9 @@
 // Copies to and from quantised blocks.
 
 #include "core/view.hpp"
+#include "cpu/copy/kernels.hpp"
 #include "cpu/threads/parallel.hpp"
 #include "cpu/tile/rows.hpp"
-#include "ops/elementwise/problem.hpp"
 
 TW_TARGET_BEGIN
 

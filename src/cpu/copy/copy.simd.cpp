@@ -1,15 +1,13 @@
 #include "core/workspace.hpp"
-#include "cpu/tile/transfer.hpp"
+#include "cpu/copy/kernels.hpp"
+#include "cpu/tile/next_tile.hpp"
 #include "ops/backend.hpp"
-#include "ops/elementwise/problem.hpp"
 
 TW_TARGET_BEGIN
-
-void copy_blocks(const CopyProblem& problem, Context& context);
-
 namespace {
 
 constexpr int64_t kTileElements = 16384;
+constexpr int64_t kBandElements = 2048;
 
 Stores stores_for_copy(const Tiling& tiling, DType from, DType to) {
   if (!tiling.should_stream()) return Stores::cached;
@@ -21,27 +19,76 @@ Stores stores_for_copy(const Tiling& tiling, DType from, DType to) {
   return stores_for_rows(Stores::streaming, columns * size_of(to), from == to ? 16 : kVectorBytes);
 }
 
-void run(const CopyProblem& problem, Context& context) {
-  const TensorView& from = problem.source;
-  const TensorView& to = problem.destination;
-  if (is_quantized(from.dtype) || is_quantized(to.dtype)) return copy_blocks(problem, context);
-  const std::array views{&to, &from};
+void copy_tiles(const CopyProblem& problem, Context& context) {
+  const DType from = problem.source.dtype;
+  const DType to = problem.destination.dtype;
+  const std::array views{&problem.destination, &problem.source};
   // A transposed tile reads and writes runs of 512 bytes, and fits in the L2 cache.
-  const int64_t side =
-      std::min<int64_t>(512 / std::max(size_of(from.dtype), size_of(to.dtype)), 256);
-  const Tiling tiling(to.sizes, views, kTileElements, side);
-  const Stores stores = stores_for_copy(tiling, from.dtype, to.dtype);
-  const int workers =
-      tiling.workers(context, tiling.column_stride(1) == size_of(from.dtype) ? 0 : 0.1);
-  const int64_t spare = spare_bytes(tiling.largest());
-  const Scratch scratch(context, workers * spare);
+  const int64_t side = std::min<int64_t>(512 / std::max(size_of(from), size_of(to)), 256);
+  const Tiling tiling(problem.destination.sizes, views, kTileElements, {side, side});
+  const Stores stores = stores_for_copy(tiling, from, to);
+  const int workers = tiling.workers(context, tiling.column_stride(1) == size_of(from) ? 0 : 0.1);
+  const int64_t spare_size = spare_bytes(tiling.largest());
+  const Scratch scratch(context, workers * spare_size);
   tiling.share(context, workers, [&](Range tiles, int worker) {
-    tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
-      transfer_tile(planes[1], from.dtype, planes[0], to.dtype, extent, stores,
-                    scratch.data() + worker * spare);
-    });
+    std::byte* spare = scratch.data() + worker * spare_size;
+    if (!tiling.should_stream() || tiling.largest().rows == 1) {
+      tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
+        transfer_tile(planes[1], from, planes[0], to, extent, stores, spare);
+      });
+    } else {
+      NextTile next(views, 1, stores);
+      tiling.walk_looking_ahead(tiles, [&](const Plane* planes, Extent extent,
+                                           const Plane* next_planes, Extent next_extent) {
+        // The tile goes in bands of rows, with some prefetches before each.
+        const int64_t height = round_up(ceil_div(kBandElements, extent.columns), 32);
+        const int64_t bands = std::max<int64_t>(extent.rows / height, 1);
+        next.aim(next_planes, next_extent, bands);
+        for (int64_t band = 0, first = 0; band < bands; ++band, first += height) {
+          next.fetch();
+          transfer_tile(
+              Matrix{planes[1], from}.from(first), from, Matrix{planes[0], to}.from(first), to,
+              {band + 1 < bands ? height : extent.rows - first, extent.columns}, stores, spare);
+        }
+      });
+    }
     if (stores == Stores::streaming) finish_streaming();
   });
+}
+
+// Returns false, having done nothing, unless both tensors are one run that fits the cache. Such a
+// call is short, so it counts that a thread finds all it needs to know in one cache line.
+bool try_cached_run(const CopyProblem& problem, Context& context) {
+  const TensorView& from = problem.source;
+  const TensorView& to = problem.destination;
+  const LoopNest nest(to.sizes, std::array{&to, &from});
+  const int64_t count = nest.sizes[0];
+  const int64_t bytes = count * (size_of(from.dtype) + size_of(to.dtype));
+  if (nest.sizes[1] > 1 || nest.strides[0][0] != size_of(to.dtype) ||
+      nest.strides[1][0] != size_of(from.dtype) || exceeds_cache(bytes)) {
+    return false;
+  }
+  const int workers = workers_for(context, static_cast<double>(bytes) / 40);
+  run_tasks(context, workers, workers,
+            [count, share = round_up(ceil_div(count, workers), kCacheLine),
+             source = static_cast<const std::byte*>(from.storage) + nest.starts[1],
+             from_dtype = from.dtype, target = static_cast<std::byte*>(to.storage) + nest.starts[0],
+             to_dtype = to.dtype](int64_t task, int) {
+              const Range own = piece({0, count}, share, task);
+              if (own.empty()) return;
+              convert_run(source + own.begin * size_of(from_dtype), from_dtype,
+                          target + own.begin * size_of(to_dtype), to_dtype, own.size(),
+                          Stores::cached);
+            });
+  return true;
+}
+
+void run(const CopyProblem& problem, Context& context) {
+  if (is_quantized(problem.source.dtype) || is_quantized(problem.destination.dtype)) {
+    return copy_blocks(problem, context);
+  }
+  if (try_cached_run(problem, context) || try_large_transpose(problem, context)) return;
+  copy_tiles(problem, context);
 }
 
 }  // namespace

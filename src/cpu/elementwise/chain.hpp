@@ -1,19 +1,24 @@
-// A chain is ((a ∘ b) ∘ c) ∘ ..., where each ∘ is +, - or ·.
+// A chain is an expression of floats in which each op takes the result of the one before it, and at
+// most one tensor or constant: f(a ∘ b) ∘ c, for example.
 #pragma once
 
 #include <cmath>
 
 #include "cpu/elementwise/kernels.hpp"
+#include "cpu/elementwise/ops.hpp"
+#include "ops/elementwise/graph.hpp"
 
 TW_TARGET_BEGIN
 
 inline constexpr int kMaxLinks = 8;
 
-// One operand, and how it joins all before it.
+// One op, with its operand if it has one.
 struct Link {
   Op op;
-  int tensor;  // Negative for a constant.
-  float constant;
+  int tensor = -1;  // Negative for a constant.
+  float constant = 0;
+  StripOp call = nullptr;         // Null if join_link does the op, in registers.
+  bool operand_is_first = false;  // Only for a call.
 };
 
 struct Chain {
@@ -23,23 +28,44 @@ struct Chain {
   // Returns false if the value of the instruction is no chain.
   bool parse(const ElementwiseProblem& problem, int number) {
     const Instruction& step = problem.program[number];
-    if (step.kind != Instruction::Kind::apply) return add_leaf(step, Op::add);
-    return (step.op == Op::add || step.op == Op::sub || step.op == Op::mul) &&
-           parse(problem, step.arguments[0]) &&
-           add_leaf(problem.program[step.arguments[1]], step.op);
+    if (step.kind != Instruction::Kind::apply) return add_leaf(step, {Op::add});
+    if (step.op > Op::minimum) return false;
+    Link link{step.op};
+    const bool swaps = step.arity == 2 && problem.program[step.arguments[1]].arity > 0;
+    if (step.op != Op::add && step.op != Op::mul && (step.op != Op::sub || swaps)) {
+      link.call = strip_op(step.op, DType::f32);
+      link.operand_is_first = swaps;
+    }
+    if (!parse(problem, step.arguments[swaps ? 1 : 0])) return false;
+    return step.arity == 1 ? add(link)
+                           : add_leaf(problem.program[step.arguments[swaps ? 0 : 1]], link);
   }
 
-  bool add_leaf(const Instruction& leaf, Op op) {
-    if (size == kMaxLinks || compute_type(leaf.dtype) != DType::f32) return false;
-    if (leaf.kind == Instruction::Kind::constant) {
-      if (std::isnan(leaf.constant.real())) return false;  // Its low bits could upset Spread.
-      links[size++] = {op, -1, static_cast<float>(leaf.constant.real())};
-    } else if (leaf.kind == Instruction::Kind::load) {
-      links[size++] = {op, leaf.arguments[0], 0};
-    } else {
-      return false;
-    }
+  int64_t calls() const {
+    return std::count_if(links, links + size,
+                         [](const Link& link) { return link.call != nullptr; });
+  }
+
+  double nanoseconds_per_element() const {
+    return 0.03 * size + 0.3 * static_cast<double>(calls());
+  }
+
+ private:
+  bool add(const Link& link) {
+    if (size == kMaxLinks) return false;
+    links[size++] = link;
     return true;
+  }
+
+  bool add_leaf(const Instruction& leaf, Link link) {
+    if (compute_type(leaf.dtype) != DType::f32) return false;
+    if (leaf.kind == Instruction::Kind::load) {
+      link.tensor = leaf.arguments[0];
+      return add(link);
+    }
+    link.constant = static_cast<float>(leaf.constant.real());
+    // The low bits of a NaN could upset Spread.
+    return leaf.kind == Instruction::Kind::constant && !std::isnan(link.constant) && add(link);
   }
 };
 
@@ -58,7 +84,9 @@ TW_INLINE F32 join_link(Op op, F32 a, F32 b) {
   return op == Op::add ? a + b : op == Op::mul ? a * b : a - b;
 }
 
-using ChainTile = void (*)(const Chain& chain, const Plane* planes, Extent extent, Stores stores);
+// With `is_large`, the tensors do not fit in the cache.
+using ChainTile = void (*)(const Chain& chain, const Plane* planes, Extent extent, Stores stores,
+                           bool is_large);
 
 // Null unless the chain is one op, a sum of three, or x·a + b. `dense` has a bit for each link that
 // is not constant along the rows, which must fill at least one vector.

@@ -1,99 +1,232 @@
-// Sums and products need so little arithmetic that passing strips through the L1 cache would show.
+// Takes a few vectors at a time from memory to memory. Unlike with strips, conversions, sums and
+// products stay in registers, and loads and stores overlap with the arithmetic.
 
 #include "cpu/elementwise/chain.hpp"
+#include "core/workspace.hpp"
+#include "cpu/elementwise/spread.hpp"
+#include "cpu/tile/next_tile.hpp"
 
 TW_TARGET_BEGIN
 namespace {
 
 constexpr int64_t kTileElements = 8192;
+constexpr int64_t kFlatTileBytes = 16384;
+constexpr Extent kTransposedTile{16, 512};  // Wide, because most tensors lie along its rows.
 
-// A link within one row: a dense run, or one value.
+// A link within one row, whose operand is a dense run, or else `constant`.
 template <class T>
-struct Source {
+struct Source : Link {
   const T* run;
-  float value;
-  Op op;
 };
 
-template <int Vectors, class T, class Load>
-TW_INLINE void fetch(const Source<T>& source, int64_t at, Load load_run, F32 (&values)[Vectors]) {
-  if (source.run == nullptr) {
-    TW_UNROLL
-    for (F32& value : values) value = splat(source.value);
-    return;
-  }
-  TW_UNROLL
-  for (int i = 0; i < Vectors; ++i) values[i] = load_run(source.run + at + i * kLanes, i);
-}
+// The values of `Count` vectors in memory. read(run) gives one vector's worth of a tensor.
+template <class T, int Count>
+struct Batch {
+  static constexpr int kParts = Spread<T>::kParts;
+  static constexpr int kVectors = Count * kParts;
+  Spread<T> values[Count];
 
-template <int Vectors, class T, class Load>
-TW_INLINE void evaluate(std::span<const Source<T>> sources, int64_t at, Load load_run,
-                        F32 (&results)[Vectors]) {
-  fetch(sources[0], at, load_run, results);
-  for (const Source<T>& source : sources.subspan(1)) {
-    F32 values[Vectors];
-    fetch(source, at, load_run, values);
-    const auto combine = [&](Op op) TW_INLINE_LAMBDA {
+  template <class Read>
+  TW_INLINE void evaluate(std::span<const Source<T>> sources, int64_t at, Read read) {
+    const auto with_operand = [&](const Source<T>& source, auto visit) TW_INLINE_LAMBDA {
+      if (source.run == nullptr) {
+        const F32 operand = splat(source.constant);
+        TW_UNROLL
+        for (int i = 0; i < kVectors; ++i) visit(i, operand);
+        return;
+      }
+      const T* run = opaque(source.run + at);
       TW_UNROLL
-      for (int i = 0; i < Vectors; ++i) results[i] = join_link(op, results[i], values[i]);
+      for (int i = 0; i < Count; ++i) {
+        const Spread<T> operand = read(run + i * Spread<T>::kElements);
+        TW_UNROLL
+        for (int part = 0; part < kParts; ++part) visit(i * kParts + part, operand.parts[part]);
+      }
     };
-    source.op == Op::add   ? combine(Op::add)
-    : source.op == Op::mul ? combine(Op::mul)
-                           : combine(Op::sub);
+    with_operand(sources[0], [&](int i, F32 operand) TW_INLINE_LAMBDA { vector(i) = operand; });
+    for (const Source<T>& source : sources.subspan(1)) {
+      const auto join = [&](Op op) TW_INLINE_LAMBDA {
+        with_operand(source, [&](int i, F32 operand) TW_INLINE_LAMBDA {
+          vector(i) = join_link(op, vector(i), operand);
+        });
+      };
+      if (source.call == nullptr) {
+        source.op == Op::add ? join(Op::add) : source.op == Op::mul ? join(Op::mul) : join(Op::sub);
+        continue;
+      }
+      F32 operands[kVectors];
+      if (arity_of(source.op) == 2) {
+        with_operand(source, [&](int i, F32 operand) TW_INLINE_LAMBDA { operands[i] = operand; });
+      }
+      call(source, operands);
+    }
   }
-}
 
-// Enough vectors at a time to hide the branches on the links.
-template <class T, bool Streams>
-TW_INLINE void run_row(std::span<const Source<T>> sources, T* out, int64_t columns) {
-  constexpr int kVectors = kRegisters / 4;
-  const auto load_whole = [](const T* run, int vector) TW_INLINE_LAMBDA {
-    if (Streams && vector * kLanes * sizeof(T) % kCacheLine == 0) prefetch(run, kPrefetchDistance);
-    return load(run);
-  };
-  const auto put = [&](int64_t at, F32 value) TW_INLINE_LAMBDA {
-    Streams ? stream_bits(out + at, Stored<T>::encode(value)) : store(out + at, value);
-  };
-  int64_t at = 0;
-  for (; at + kVectors * kLanes <= columns; at += kVectors * kLanes) {
-    F32 results[kVectors];
-    evaluate(sources, at, load_whole, results);
+ private:
+  TW_INLINE F32& vector(int i) { return values[i / kParts].parts[i % kParts]; }
+
+  TW_INLINE void call(const Link& link, const F32* operands) {
+    F32 strip[kVectors];
     TW_UNROLL
-    for (int i = 0; i < kVectors; ++i) put(at + i * kLanes, results[i]);
+    for (int i = 0; i < kVectors; ++i) strip[i] = vector(i);
+    auto* own = reinterpret_cast<std::byte*>(strip);
+    const auto* other = reinterpret_cast<const std::byte*>(operands);
+    const std::byte* arguments[]{link.operand_is_first ? other : own,
+                                 link.operand_is_first ? own : other};
+    link.call(arguments, own, sizeof(strip));
+    TW_UNROLL
+    for (int i = 0; i < kVectors; ++i) vector(i) = strip[i];
   }
-  F32 result[1];
-  for (; at + kLanes <= columns; at += kLanes) {
-    evaluate(sources, at, load_whole, result);
-    put(at, result[0]);
+};
+
+template <class T>
+TW_INLINE void run_row(std::span<const Source<T>> sources, T* out, int64_t columns, bool streams,
+                       bool prefetches) {
+  constexpr int64_t kStep = Spread<T>::kElements;
+  // Enough vectors at a time to hide the branches on the links.
+  constexpr int kCount = kRegisters / 2 / Spread<T>::kParts;
+  int64_t at = 0;
+  for (; at + kCount * kStep <= columns; at += kCount * kStep) {
+    Batch<T, kCount> batch;
+    batch.evaluate(sources, at, [prefetches](const T* run) TW_INLINE_LAMBDA {
+      if (prefetches) prefetch(run, kPrefetchDistance);
+      return Spread<T>::read(run);
+    });
+    TW_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      put_bits(out + at + i * kStep, batch.values[i].bits(), streams);
   }
-  if (const int64_t rest = columns - at; rest > 0) {
-    evaluate(
-        sources, at, [rest](const T* run, int) TW_INLINE_LAMBDA { return load_first(run, rest); },
-        result);
-    store_first(out + at, result[0], rest);
+  for (; at < columns; at += kStep) {
+    const int64_t rest = columns - at;
+    Batch<T, 1> batch;
+    batch.evaluate(sources, at, [rest](const T* run) TW_INLINE_LAMBDA {
+      return rest < kStep ? Spread<T>::read_first(run, rest) : Spread<T>::read(run);
+    });
+    const U32 bits = batch.values[0].bits();
+    rest < kStep ? store_first_bytes(out + at, bits, rest * int64_t{sizeof(T)})
+                 : put_bits(out + at, bits, streams);
   }
 }
 
 template <class T>
-void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
+void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores,
+                   bool is_large) {
   Source<T> sources[kMaxLinks];
+  for (int i = 0; i < chain.size; ++i) sources[i] = {chain.links[i], nullptr};
+  const std::span<Source<T>> all(sources, chain.size);
   for (int64_t row = 0; row < extent.rows; ++row) {
-    for (int i = 0; i < chain.size; ++i) {
-      const Link& link = chain.links[i];
-      sources[i] = {nullptr, link.constant, link.op};
-      if (link.tensor < 0) continue;
-      const T* start = row_of<T>(planes[link.tensor], row);
-      if (planes[link.tensor].column_stride != 0) {
-        sources[i].run = start;
+    for (Source<T>& source : all) {
+      if (source.tensor < 0) continue;
+      const T* start = row_of<T>(planes[source.tensor], row);
+      if (planes[source.tensor].column_stride != 0) {
+        source.run = start;
       } else {
-        sources[i].value = repeat(start)[0];
+        source.constant = repeat(start)[0];
       }
     }
     T* out = row_of<T>(planes[0], row);
-    const std::span<const Source<T>> all(sources, chain.size);
-    can_stream(stores, out) ? run_row<T, true>(all, out, extent.columns)
-                            : run_row<T, false>(all, out, extent.columns);
+    run_row<T>(all, out, extent.columns, can_stream(stores, out), is_large);
   }
+}
+
+// A chain's loops for one dtype and one pattern of dense operands.
+class ChainLoops {
+ public:
+  // is_dense(tensor) says whether it changes along a row.
+  template <class IsDense>
+  ChainLoops(const Chain& chain, DType dtype, bool is_large, IsDense is_dense)
+      : chain_(chain), is_large_(is_large) {
+    unsigned dense = 0;
+    for (int i = 0; i < chain.size; ++i) {
+      const int tensor = chain.links[i].tensor;
+      dense |= tensor >= 0 && is_dense(tensor) ? 1U << i : 0;
+    }
+    any_ = visit_narrow_float(dtype, []<class T>() -> ChainTile { return run_any_chain<T>; });
+    short_ = short_chain_for(chain, dtype, dense);
+  }
+
+  void run(const Plane* planes, Extent extent, Stores stores) const {
+    const bool is_short = short_ != nullptr && extent.columns >= 2 * kLanes;
+    (is_short ? short_ : any_)(chain_, planes, extent, stores, is_large_);
+  }
+
+ private:
+  const Chain& chain_;
+  bool is_large_;
+  ChainTile any_;
+  ChainTile short_;
+};
+
+// Whether each tensor is dense or constant along rows that are worth a loop of their own.
+bool can_go_by_rows(const ElementwiseProblem& problem, const Chain& chain, const Tiling& tiling) {
+  const int64_t size = size_of(problem.tensors[0]->dtype);
+  for (int i = 0; i < std::ssize(problem.tensors); ++i) {
+    if (tiling.column_stride(i) != 0 && tiling.column_stride(i) != size) return false;
+  }
+  const auto [rows, columns] = tiling.largest();
+  const Stores stores = stores_for(problem, tiling);
+  const int64_t shortest = chain.calls() > 0 ? 1024 : chain.size <= 3 ? 2 * kLanes : 256;
+  return rows == 1 || (columns >= shortest && stores_for_rows(stores, columns * size) == stores);
+}
+
+void run_by_rows(const ElementwiseProblem& problem, const Chain& chain, const Tiling& tiling,
+                 Context& context) {
+  const Stores stores = stores_for_rows(
+      stores_for(problem, tiling), tiling.largest().columns * size_of(problem.tensors[0]->dtype));
+  const ChainLoops loops(chain, problem.tensors[0]->dtype, tiling.should_stream(),
+                         [&](int tensor) { return tiling.column_stride(tensor) != 0; });
+  tiling.share(
+      context, tiling.workers(context, chain.nanoseconds_per_element()), [&](Range tiles, int) {
+        tiling.walk(tiles,
+                    [&](const Plane* planes, Extent extent) { loops.run(planes, extent, stores); });
+        if (stores == Stores::streaming) finish_streaming();
+      });
+}
+
+// Runs a whole tile as one row. A tensor that does not lie that way passes through a buffer.
+void run_flattened(const ElementwiseProblem& problem, const Chain& chain, Context& context) {
+  const int64_t tensors = std::ssize(problem.tensors);
+  const int64_t size = size_of(problem.tensors[0]->dtype);
+  const Tiling tiling(problem.shape, problem.tensors, kFlatTileBytes / size, kTransposedTile);
+  const Stores stores = stores_for(problem, tiling);
+  const bool is_large = tiling.should_stream();
+  const auto changes = [&](int tensor) {
+    return tiling.column_stride(tensor) != 0 || tiling.row_stride(tensor) != 0;
+  };
+  const ChainLoops loops(chain, problem.tensors[0]->dtype, is_large, changes);
+  const int workers = tiling.workers(context, chain.nanoseconds_per_element() + 0.1);
+  const int64_t buffer_bytes = round_up(tiling.largest().count() * size, kCacheLine) + kCacheLine;
+  const Scratch scratch(context, workers * tensors * buffer_bytes);
+  tiling.share(context, workers, [&](Range tiles, int worker) {
+    std::byte* buffers = scratch.data() + worker * tensors * buffer_bytes;
+    FetchedTile fetched[kMaxLoopOperands]{};
+    NextTile next(problem.tensors, 1, stores);
+    tiling.walk_looking_ahead(tiles, [&](const Plane* planes, Extent extent,
+                                         const Plane* next_planes, Extent next_extent) {
+      if (is_large) next.aim(next_planes, next_extent, tensors);
+      Plane runs[kMaxLoopOperands];
+      for (int i = 1; i < tensors; ++i) {
+        next.fetch();
+        runs[i] = planes[i];
+        if (!changes(i) || is_dense(planes[i], extent, size)) continue;
+        runs[i] = dense_plane(buffers + i * buffer_bytes, extent, size);
+        if (fetched[i].renew(planes[i], extent))
+          move_tile(planes[i], runs[i], extent, size, Stores::cached);
+      }
+      next.fetch();
+      // A ragged end cannot be streamed from registers.
+      const bool goes_straight =
+          is_dense(planes[0], extent, size) &&
+          (stores == Stores::cached ||
+           (can_stream(stores, planes[0].data) && extent.count() * size % kVectorBytes == 0));
+      runs[0] = goes_straight ? planes[0] : dense_plane(buffers, extent, size);
+      loops.run(runs, {1, extent.count()}, goes_straight ? stores : Stores::cached);
+      if (!goes_straight)
+        move_tile(runs[0], planes[0], extent, size,
+                  stores_for_tile(stores, planes[0], extent, size));
+    });
+    if (stores == Stores::streaming) finish_streaming();
+  });
 }
 
 }  // namespace
@@ -101,43 +234,32 @@ void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Store
 const char* refuse_chain(const ElementwiseProblem& problem) {
   Chain chain;
   if (problem.results.size() != 1 || !chain.parse(problem, problem.results[0])) {
-    return "the expression must be one chain of +, - and * on floats";
+    return "the expression must be one chain of ops on floats";
   }
   const DType dtype = problem.tensors[0]->dtype;
-  const LoopNest nest(problem.shape, problem.tensors);
-  for (int i = 0; i < nest.operands; ++i) {
-    const int64_t stride = nest.strides[i][0];
-    if (problem.tensors[i]->dtype != dtype || compute_type(dtype) != DType::f32 ||
-        (stride != 0 && stride != size_of(dtype))) {
-      return "tensors must share a dtype, and be dense or broadcast along the result's rows";
-    }
+  for (const TensorView* tensor : problem.tensors) {
+    if (tensor->dtype != dtype || compute_type(dtype) != DType::f32)
+      return "tensors must share a dtype";
   }
-  const int64_t shortest_row = chain.size <= 3 ? 2 * kLanes : 64;
-  return nest.sizes[0] < shortest_row && nest.sizes[1] > 1 ? "the rows are too short" : nullptr;
+  return nullptr;
+}
+
+// Strips call a function straight on float32 tensors, which is quicker while those are in the
+// cache.
+bool suits_chain(const ElementwiseProblem& problem) {
+  Chain chain;
+  chain.parse(problem, problem.results[0]);
+  const int64_t bytes = element_count(problem.shape) * 4 * std::ssize(problem.tensors);
+  return chain.calls() == 0 || chain.size > 2 || is_half(problem.tensors[0]->dtype) ||
+         exceeds_cache(bytes);
 }
 
 void run_chain(const ElementwiseProblem& problem, Context& context) {
   Chain chain;
   chain.parse(problem, problem.results[0]);
-  const Tiling tiling(problem.shape, problem.tensors, kTileElements, 0);
-  const DType dtype = problem.tensors[0]->dtype;
-  const Stores stores =
-      stores_for_rows(stores_for(problem, tiling), tiling.largest().columns * size_of(dtype));
-  unsigned dense = 0;
-  for (int i = 0; i < chain.size; ++i) {
-    const int tensor = chain.links[i].tensor;
-    dense |= tensor >= 0 && tiling.column_stride(tensor) != 0 ? 1U << i : 0;
-  }
-  const ChainTile any =
-      visit_narrow_float(dtype, []<class T>() -> ChainTile { return run_any_chain<T>; });
-  const ChainTile quick = short_chain_for(chain, dtype, dense);
-  const std::array tiles_by_length{any, quick != nullptr ? quick : any};
-  tiling.share(context, tiling.workers(context, 0.03 * chain.size), [&](Range tiles, int) {
-    tiling.walk(tiles, [&](const Plane* planes, Extent extent) {
-      tiles_by_length[extent.columns >= 2 * kLanes ? 1 : 0](chain, planes, extent, stores);
-    });
-    if (stores == Stores::streaming) finish_streaming();
-  });
+  const Tiling tiling(problem.shape, problem.tensors, kTileElements);
+  can_go_by_rows(problem, chain, tiling) ? run_by_rows(problem, chain, tiling, context)
+                                         : run_flattened(problem, chain, context);
 }
 
 TW_TARGET_END

@@ -75,7 +75,7 @@ const char* refuse_halves(const ElementwiseProblem& problem) {
 
 void run_halves(const ElementwiseProblem& problem, Context& context) {
   const HalfRow map_row = half_row_for(problem);
-  const Tiling tiling(problem.shape, problem.tensors, 16384, 0);
+  const Tiling tiling(problem.shape, problem.tensors, 16384);
   const Stores stores = stores_for_rows(stores_for(problem, tiling), 2 * tiling.largest().columns);
   tiling.share(context, tiling.workers(context, 0.05), [&](Range tiles, int) {
     tiling.walk(tiles, [&](const Plane* planes, Extent extent) {

@@ -1,48 +1,17 @@
 // The commonest chains run with no branch on their links.
 
 #include "cpu/elementwise/chain.hpp"
-#include "cpu/simd/shuffle.hpp"
+#include "cpu/elementwise/spread.hpp"
 
 TW_TARGET_BEGIN
 namespace {
 
-// The elements that fill one vector in memory, as float32 in whichever order is quickest.
-template <class T>
-struct Spread {
-  static constexpr int kParts = 4 / sizeof(T);
-  F32 parts[kParts];
-
-  TW_INLINE static Spread read(const T* run) {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      const U32 pairs = load_bits<U32>(run);
-      return {bit_cast<F32>(pairs << 16), bit_cast<F32>(pairs & 0xffff0000U)};
-    } else if constexpr (kParts == 2) {
-      return {load(run), load(run + kLanes)};
-    } else {
-      return {load(run)};
-    }
-  }
-
-  TW_INLINE U32 bits() const {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      // A NaN that comes of bfloat16 arithmetic has no low bits, so rounding leaves it alone.
-      const auto rounded = [](F32 part) TW_INLINE_LAMBDA {
-        return bit_cast<U32>(part) + 0x7fffU + (bit_cast<U32>(part) >> 16 & 1U);
-      };
-      return rounded(parts[0]) >> 16 | (rounded(parts[1]) & 0xffff0000U);
-    } else if constexpr (kParts == 2) {
-      return concatenate(to_float16(parts[0]), to_float16(parts[1]));
-    } else {
-      return bit_cast<U32>(parts[0]);
-    }
-  }
-};
-
 template <class T, unsigned Dense, Op... Ops>
-void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores) {
+void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Stores stores,
+                     bool is_large) {
   constexpr Op kOps[] = {Op::add, Ops...};
   constexpr int kLinks = std::size(kOps);
-  constexpr int kStep = kVectorBytes / sizeof(T);
+  constexpr int64_t kStep = Spread<T>::kElements;
   const int64_t last = extent.columns - kStep;
   const Plane result = planes[0];
   Plane operands[kLinks] = {};
@@ -81,6 +50,11 @@ void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Sto
     int64_t at = 0;
     if (can_stream(stores, out)) {
       for (; at <= last; at += kStep) stream_bits(out + at, result_at(at, true));
+    } else if (is_large) {
+      for (; at <= last; at += kStep) {
+        prefetch(out + at, kPrefetchDistance);
+        store_bits(out + at, result_at(at, true));
+      }
     }
     for (; at + kStep <= last; at += 2 * kStep) {
       store_bits(out + at, result_at(at));
@@ -115,7 +89,7 @@ ChainTile find_short_chain(const Chain& chain, unsigned dense) {
 }  // namespace
 
 ChainTile short_chain_for(const Chain& chain, DType dtype, unsigned dense) {
-  if (chain.size < 2) return nullptr;
+  if (chain.size < 2 || chain.calls() > 0) return nullptr;
   return visit_narrow_float(dtype, [&]<class T>() { return find_short_chain<T>(chain, dense); });
 }
 

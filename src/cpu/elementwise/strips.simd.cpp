@@ -5,6 +5,7 @@
 #include "core/workspace.hpp"
 #include "cpu/elementwise/kernels.hpp"
 #include "cpu/elementwise/ops.hpp"
+#include "cpu/tile/next_tile.hpp"
 #include "ops/elementwise/graph.hpp"
 
 TW_TARGET_BEGIN
@@ -64,14 +65,15 @@ class Interpreter {
       : problem_(problem),
         stores_(stores_for(problem, tiling)),
         is_large_(tiling.should_stream()),
-        spare_(scratch + slots.count * slot_bytes(slots, tiling.largest())) {
+        spare_(scratch + slots.count * slot_bytes(slots, tiling.largest())),
+        next_(problem.tensors, problem.results.size(), stores_) {
     const Extent largest = tiling.largest();
     for (std::size_t i = 0; i < problem.program.size(); ++i) {
       const Instruction& instruction = problem.program[i];
       Step& step = steps_[i];
       step.type = compute_type(instruction.dtype);
       step.value = step.slot = scratch + slots.of[i] * slot_bytes(slots, largest);
-      step.fetched_from = nullptr;
+      step.fetched = {};
       if (instruction.kind == Kind::apply) {
         step.op =
             strip_op(instruction.op, steps_[instruction.arguments[instruction.arity - 1]].type);
@@ -86,8 +88,13 @@ class Interpreter {
     }
   }
 
+  // The next run_tile fetches this tile, a part before each instruction.
+  void look_ahead(const Plane* planes, Extent extent) {
+    next_.aim(planes, extent, std::ssize(problem_.program));
+  }
+
   void run_tile(const Plane* planes, Extent extent) {
-    if (extent != std::exchange(extent_, extent)) forget_loads();
+    extent_ = extent;
     // Ops run in whole vectors, so only then may they touch a tensor directly.
     const bool is_whole = extent.count() % kLanes == 0;
     const bool has_one_output = problem_.results.size() == 1;
@@ -95,6 +102,7 @@ class Interpreter {
     for (std::size_t i = 0; i < problem_.program.size(); ++i) {
       const Instruction& instruction = problem_.program[i];
       Step& step = steps_[i];
+      next_.fetch();
       if (instruction.kind == Kind::load) {
         // With several outputs, storing one must not change what another is made of.
         load_strip(step, instruction.dtype, planes[instruction.arguments[0]],
@@ -121,7 +129,7 @@ class Interpreter {
   struct Step {
     std::byte* slot;
     std::byte* value;  // The slot, or a tensor's own memory.
-    const std::byte* fetched_from;
+    FetchedTile fetched;
     StripOp op;
     DType type;
   };
@@ -134,17 +142,13 @@ class Interpreter {
     return dense_plane(step.value, extent_, size_of(step.type));
   }
 
-  void forget_loads() {
-    for (Step& step : std::span(steps_, problem_.program.size())) step.fetched_from = nullptr;
-  }
-
   void load_strip(Step& step, DType dtype, const Plane& plane, bool may_alias) {
-    if (std::exchange(step.fetched_from, plane.data) == plane.data) return;
     if (may_alias && is_strip(plane, dtype, step)) {
       step.value = plane.data;
       return;
     }
     step.value = step.slot;
+    if (!step.fetched.renew(plane, extent_)) return;
     transfer_tile(plane, dtype, plane_of(step), step.type, extent_, Stores::cached, spare_);
   }
 
@@ -213,6 +217,7 @@ class Interpreter {
   Stores stores_;
   bool is_large_;
   std::byte* spare_;
+  NextTile next_;
   Extent extent_{};
   const Step* costly_step_ = nullptr;
   Step steps_[kMaxInstructions];
@@ -226,28 +231,45 @@ double nanoseconds_per_element(std::span<const Instruction> program) {
   return total;
 }
 
+// Whether it is one op that goes straight from tensors in the cache to another.
+bool needs_no_strips(const ElementwiseProblem& problem) {
+  const auto tensors = problem.tensors;
+  const auto is_direct = [&](const TensorView* tensor) {
+    return tensor->dtype == compute_type(tensors[0]->dtype) && tensor->sizes == problem.shape &&
+           tensor->strides == contiguous_strides(problem.shape);
+  };
+  const int64_t bytes = element_count(problem.shape) * size_of(tensors[0]->dtype);
+  return bytes >= 1 << 16 && !exceeds_cache(bytes * std::ssize(tensors)) &&
+         problem.program.size() == tensors.size() && std::ranges::all_of(tensors, is_direct);
+}
+
 }  // namespace
 
 void run_strips(const ElementwiseProblem& problem, Context& context) {
   constexpr int64_t kStripBytesInAll = 20 << 10;
   const Slots slots(problem);
   const int64_t fitting = kStripBytesInAll / (slots.count * slots.element_size);
-  const int64_t elements = std::clamp<int64_t>(round_down(fitting, 256), 256, 1024);
-  const Tiling tiling(problem.shape, problem.tensors, elements, 64);
+  const int64_t elements =
+      needs_no_strips(problem) ? 8192 : std::clamp<int64_t>(round_down(fitting, 256), 256, 1024);
+  const Tiling tiling(problem.shape, problem.tensors, elements, {16, 256});
   const Extent largest = tiling.largest();
   const Stores stores = stores_for(problem, tiling);
   const int workers = tiling.workers(context, nanoseconds_per_element(problem.program));
   const int64_t bytes =
       slots.count * Interpreter::slot_bytes(slots, largest) + spare_bytes(largest);
   const Scratch scratch(context, workers * bytes);
+  const bool looks_ahead = tiling.should_stream() && largest.rows > 1;
 
   std::exception_ptr thrown;  // By a user's functor, or a checked cast.
   std::once_flag first_throw;
   tiling.share(context, workers, [&](Range tiles, int worker) {
     Interpreter interpreter(problem, slots, tiling, scratch.data() + worker * bytes);
     try {
-      tiling.walk(
-          tiles, [&](const Plane* planes, Extent extent) { interpreter.run_tile(planes, extent); });
+      tiling.walk_looking_ahead(
+          tiles, [&](const Plane* planes, Extent extent, const Plane* next, Extent next_extent) {
+            if (looks_ahead) interpreter.look_ahead(next, next_extent);
+            interpreter.run_tile(planes, extent);
+          });
     } catch (...) {
       std::call_once(first_throw, [&] { thrown = std::current_exception(); });
     }

@@ -6,8 +6,8 @@
 TW_TARGET_BEGIN
 
 void add_elementwise_kernels(Backend& backend) {
-  backend.elementwise.add({"chain." TW_TARGET_NAME, run_chain, refuse_chain});
   backend.elementwise.add({"halves." TW_TARGET_NAME, run_halves, refuse_halves});
+  backend.elementwise.add({"chain." TW_TARGET_NAME, run_chain, refuse_chain, suits_chain});
   backend.elementwise.add({"strips." TW_TARGET_NAME, run_strips});
 }
 

@@ -49,7 +49,7 @@ void check_indices(const IndexCheck& check, const Context& context) {
   if (element_count(check.index.sizes) == 0) return;
   const TensorView distinct = without_repeats(check.index);
   const std::array<const TensorView*, 1> views{&distinct};
-  const Tiling tiling(distinct.sizes, views, 8192, 0);
+  const Tiling tiling(distinct.sizes, views, 8192);
   std::atomic<bool> found = false;
   tiling.share(context, tiling.workers(context, 0), [&](Range tiles, int) {
     tiling.walk(tiles, [&](const Plane* planes, Extent extent) {

@@ -20,14 +20,17 @@ int64_t lanes_per_box(const IndexedAccess& access, bool is_widened, int workers)
   constexpr int64_t kCacheShare = 384 << 10;
   constexpr int64_t kLongestRow = 16384;
   const int64_t entry_size = size_of(is_widened ? DType::f32 : access.table.dtype);
-  if (is_row_index(access) && !is_widened) return kLongestRow;
   const int64_t lanes = element_count(access.index.sizes) / access.index.sizes[access.dim];
+  const int64_t even_share = workers == 1 ? lanes : ceil_div(lanes, int64_t{2} * workers);
+  if (is_row_index(access) && !is_widened) {
+    // Threads take different rows of lanes if they can, rather than neighbouring steps of each.
+    return std::min(kLongestRow, std::max(even_share, std::abs(access.values.strides[access.dim])));
+  }
   const bool lanes_share_lines = std::abs(access.table.strides[access.dim]) != 1;
   const int64_t lines = is_row_index(access) ? 8 : 1;
   const int64_t least = lanes_share_lines ? lines * kCacheLine / size_of(access.table.dtype) : 1;
   const int64_t fitting =
       kCacheShare / (std::max<int64_t>(access.table.sizes[access.dim], 1) * entry_size);
-  const int64_t even_share = workers == 1 ? lanes : ceil_div(lanes, int64_t{2} * workers);
   return round_up(std::max<int64_t>(std::min(fitting, even_share), 1), least);
 }
 
@@ -42,15 +45,11 @@ bool is_row_index(const IndexedAccess& access) {
   return false;
 }
 
-std::array<Loop, 3> Box::loops() const {
-  constexpr int64_t kShort = 8;
-  const auto spacing = [](const Loop& loop) {
-    return std::abs(loop.values) + std::abs(loop.index);
-  };
+std::array<Loop, 3> Box::loops(int64_t least) const {
   std::array loops{rows, steps, columns};
-  if (spacing(steps) < spacing(columns) || columns.count == 1) std::swap(loops[1], loops[2]);
-  if (loops[2].count < kShort) {
-    if (loops[0].count > std::max(loops[1].count, loops[2].count) && loops[1].count < kShort) {
+  if (steps.spacing() < columns.spacing() || columns.count == 1) std::swap(loops[1], loops[2]);
+  if (loops[2].count < least) {
+    if (loops[0].count > std::max(loops[1].count, loops[2].count) && loops[1].count < least) {
       std::swap(loops[0], loops[2]);
     } else if (loops[1].count > loops[2].count) {
       std::swap(loops[1], loops[2]);
@@ -63,7 +62,7 @@ Boxes::Boxes(const IndexedAccess& access, bool is_widened, int workers)
     : access_(access),
       lanes_(lanes_of(access)),
       pointers_{&lanes_[0], &lanes_[1], &lanes_[2]},
-      tiling_(lanes_[0].sizes, pointers_, lanes_per_box(access, is_widened, workers), 0) {}
+      tiling_(lanes_[0].sizes, pointers_, lanes_per_box(access, is_widened, workers)) {}
 
 Box Boxes::operator[](int64_t number) const {
   const auto along_dim = [&](const TensorView& view) {
@@ -81,10 +80,10 @@ Box Boxes::operator[](int64_t number) const {
   return box;
 }
 
-int workers_for(const Context& context, const IndexedAccess& access) {
+double nanoseconds_for(const IndexedAccess& access) {
   const double each =
-      is_row_index(access) ? 0.04 * static_cast<double>(size_of(access.values.dtype)) : 0.7;
-  return workers_for(context, each * static_cast<double>(element_count(access.index.sizes)));
+      is_row_index(access) ? 0.04 * static_cast<double>(size_of(access.values.dtype)) : 1;
+  return each * static_cast<double>(element_count(access.index.sizes));
 }
 
 }  // namespace tilewright::cpu

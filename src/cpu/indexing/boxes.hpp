@@ -17,6 +17,8 @@ struct Loop {
   int64_t values;
   int64_t index;
   int64_t table;
+
+  int64_t spacing() const { return std::abs(values) + std::abs(index); }
 };
 
 struct Place {
@@ -41,8 +43,9 @@ struct Box {
            columns.table == table_size;
   }
 
-  // The outermost first. The inner loop follows memory, unless that would make it very short.
-  std::array<Loop, 3> loops() const;
+  // The outermost first. The inner loop follows memory, unless that would make it shorter than
+  // `least`.
+  std::array<Loop, 3> loops(int64_t least = 8) const;
 };
 
 class Boxes {
@@ -66,6 +69,7 @@ class Boxes {
 // Whether the index is constant along the axis on which the values are densest.
 bool is_row_index(const IndexedAccess& access);
 
-int workers_for(const Context& context, const IndexedAccess& access);
+// About how long one thread takes.
+double nanoseconds_for(const IndexedAccess& access);
 
 }  // namespace tilewright::cpu

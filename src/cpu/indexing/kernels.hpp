@@ -29,21 +29,29 @@ void update_box(const Box& box, const Update& update);
 using RowUpdate = void (*)(std::byte* row, const std::byte* values, int64_t count);
 RowUpdate row_update_for(const Update& update);
 
-// Calls visit(place) at the start of each run of the inner loop, given as in Box::loops().
+// Calls visit(place, count) on runs that cover the inner loop, given as in Box::loops().
 template <class Visitor>
 TW_INLINE void for_each_run(Place start, const std::array<Loop, 3>& loops, Visitor visit) {
   const auto [outer, middle, inner] = loops;
+  // An inner loop that jumps over the others' elements must come back while those are in the cache.
+  constexpr int64_t kLongestJumpingRun = 128;
+  const bool jumps = (middle.count > 1 && middle.spacing() < inner.spacing()) ||
+                     (outer.count > 1 && outer.spacing() < inner.spacing());
+  const int64_t longest = jumps ? kLongestJumpingRun : inner.count;
   // Short runs that lie apart are lost on the hardware's prefetcher.
-  const bool prefetches = inner.count <= 512 && inner.index > 0 && inner.index <= 8 &&
+  const bool prefetches = !jumps && inner.count <= 512 && inner.index > 0 && inner.index <= 8 &&
                           inner.values <= 8 && middle.index != inner.count * inner.index;
-  for (int64_t i = 0; i < outer.count; ++i) {
-    for (int64_t j = 0; j < middle.count; ++j) {
-      const Place place = start.moved(outer, i).moved(middle, j);
-      if (prefetches) {
-        prefetch_bytes(place.index, 4 * middle.index, inner.count * inner.index);
-        prefetch_bytes(place.values, 4 * middle.values, inner.count * inner.values);
+  for (int64_t first = 0; first < inner.count; first += longest) {
+    const int64_t count = std::min(longest, inner.count - first);
+    for (int64_t i = 0; i < outer.count; ++i) {
+      Place place = start.moved(inner, first).moved(outer, i);
+      for (int64_t j = 0; j < middle.count; ++j, place = place.moved(middle, 1)) {
+        if (prefetches) {
+          prefetch_bytes(place.index, 4 * middle.index, count * inner.index);
+          prefetch_bytes(place.values, 4 * middle.values, count * inner.values);
+        }
+        visit(place, count);
       }
-      visit(place);
     }
   }
 }

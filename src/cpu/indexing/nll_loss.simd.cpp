@@ -64,7 +64,7 @@ class NllLoss {
   Totals sum_over_samples(LossOf loss_of) const {
     const Dims& shape = problem_.target.index.sizes;
     if (element_count(shape) == 0) return {};
-    const Tiling tiling(shape, views_, 512, 0);
+    const Tiling tiling(shape, views_, 512);
     const Scratch scratch(context_, tiling.tile_count() * int64_t{sizeof(Totals)});
     const std::span by_tile(reinterpret_cast<Totals*>(scratch.data()), tiling.tile_count());
     tiling.share(context_, tiling.workers(context_, 5), [&](Range tiles, int) {

@@ -66,6 +66,10 @@ class Accumulator {
     const RowUpdate update_row = row_update_for(in_sums(update));
     const auto move_run = [&](std::byte* from, int64_t from_stride, std::byte* to,
                               int64_t to_stride) {
+      if (from_stride == to_stride && width * size <= kLongestShortRun) {
+        return visit_piece(width * size,
+                           [&]<int Piece>() { move_short_run<Piece>(from, to, width * size); });
+      }
       move_tile({from, 0, from_stride}, {to, 0, to_stride}, {1, width}, size, Stores::cached);
     };
     const int64_t table_stride = width > 1 ? box.columns.table : size;
@@ -223,17 +227,17 @@ class Accumulator {
   std::byte* spare_;
 };
 
-// A thread finds any part of a table this small in its own cache.
-bool is_small_table(const TensorView& table) {
-  return element_count(table.sizes) * size_of(table.dtype) <= 1 << 20;
+int64_t bytes_of(const TensorView& table) {
+  return element_count(table.sizes) * size_of(table.dtype);
 }
+
+// A thread finds any part of a table this small in its own cache.
+bool is_small_table(const TensorView& table) { return bytes_of(table) <= 1 << 20; }
 
 // Many scattered updates are best made while each part of the table passes through the cache.
 bool boxes_can_initialise(const ScatterProblem& problem, const Method& method) {
   const auto& [table, index, values, dim] = problem.access;
-  const bool lanes_are_compact =
-      table.strides[dim] == 1 &&
-      !exceeds_cache(2 * element_count(table.sizes) * size_of(table.dtype));
+  const bool lanes_are_compact = table.strides[dim] == 1 && !exceeds_cache(2 * bytes_of(table));
   if (!method.is_widened() &&
       (is_small_table(table) || lanes_are_compact || is_row_index(problem.access)))
     return false;
@@ -245,7 +249,11 @@ bool boxes_can_initialise(const ScatterProblem& problem, const Method& method) {
 }
 
 void apply_updates(const IndexedAccess& access, const Method& method, Context& context) {
-  const int workers = workers_for(context, access);
+  // Accumulating costs a pass over the table, or else a search for each update.
+  const double accumulating = std::min(0.1 * static_cast<double>(element_count(access.table.sizes)),
+                                       30 * nanoseconds_for(access));
+  const int workers =
+      workers_for(context, nanoseconds_for(access) + (method.accumulates() ? accumulating : 0));
   const Boxes boxes(access, method.is_widened(), workers);
   const Range entries{0, access.table.sizes[access.dim]};
   const bool accumulates = method.accumulates();
@@ -257,11 +265,15 @@ void apply_updates(const IndexedAccess& access, const Method& method, Context& c
   // limit on scratch memory ask for.
   constexpr int64_t kMostSlots = int64_t{2} << 20;
   const int64_t lanes = boxes.largest().count();
-  const bool is_worth_parting = !is_small_table(access.table) || boxes.largest().columns >= 64;
-  int64_t part_size =
-      ceil_div(entries.size(), is_worth_parting ? ceil_div(workers, boxes.count()) : 1);
-  if (accumulates && !is_sparse)
-    part_size = std::min(part_size, std::max<int64_t>(kMostSlots / lanes, 1));
+  // Picking out a thread's own updates takes as long as making all of them in the cache.
+  const bool is_slow_alone = accumulates ? !is_small_table(access.table)
+                                         : workers > 2 && exceeds_cache(bytes_of(access.table));
+  const bool is_worth_parting = is_slow_alone || boxes.largest().columns >= 64;
+  const int64_t sharers = is_worth_parting ? ceil_div(workers, boxes.count()) : 1;
+  const int64_t needed = accumulates && !is_sparse
+                             ? ceil_div(entries.size(), std::max<int64_t>(kMostSlots / lanes, 1))
+                             : 1;
+  const int64_t part_size = ceil_div(entries.size(), round_up(needed, sharers));
   const int64_t parts = ceil_div(entries.size(), part_size);
   const int64_t slots = is_sparse
                             ? std::max(TouchedRuns::width_of(largest), Accumulator::kLargestPatch)

@@ -17,7 +17,7 @@ int64_t touches_of(const Box& box) {
 }  // namespace
 
 bool TouchedRuns::are_few(const Box& box, int64_t entries) {
-  constexpr int64_t kElementsWorthOneRun = 64;
+  constexpr int64_t kElementsWorthOneRun = 200;
   constexpr int64_t kMostTouches = int64_t{1} << 19;  // It bounds the scratch memory.
   const int64_t width = width_of(box);
   return touches_of(box) <= kMostTouches &&

@@ -25,6 +25,17 @@ TW_INLINE T join(T old, T value) {
   }
 }
 
+// For a loop that cannot be vectorised. A choice between floats would become a branch there.
+template <Reduce How, class T>
+TW_INLINE T join_one(T old, T value) {
+  if constexpr (std::is_floating_point_v<T> && (How == Reduce::amin || How == Reduce::amax)) {
+    using Lanes = Vector<T, 16 / sizeof(T)>;
+    return join<How>(old - Lanes{}, value - Lanes{})[0];
+  } else {
+    return join<How>(old, value);
+  }
+}
+
 template <class T, class Value>
 TW_INLINE T read_update(const void* address) {
   if constexpr (std::is_same_v<Value, Float16>) {
@@ -34,7 +45,8 @@ TW_INLINE T read_update(const void* address) {
   }
 }
 
-using RunUpdate = void (*)(Place place, Loop loop, int64_t entry_stride, const Update& update);
+using Loops = std::array<Loop, 3>;
+using ElementsUpdate = void (*)(const Place& start, const Loops& loops, int64_t entry_stride);
 
 // T is the type of the table, and Value that of the updates.
 template <Reduce How, class T, class Value>
@@ -50,47 +62,76 @@ void update_row(std::byte* row, const std::byte* values, int64_t count) {
 }
 
 template <Reduce How, class T, class Value, class Index>
-void update_run(Place place, Loop loop, int64_t entry_stride, const Update& update) {
-  const auto apply = [&](std::byte* element, int64_t at) TW_INLINE_LAMBDA {
-    write_as(element, join<How>(read_as<T>(element),
-                                read_update<T, Value>(place.values + at * loop.values)));
+TW_INLINE void update_run(Place place, Loop loop, int64_t entry_stride) {
+  // With the addresses known first, no load has to guess whether it follows a store to its place.
+  const auto apply = [&]<int Count>() TW_INLINE_LAMBDA {
+    std::byte* elements[Count];
+    TW_UNROLL
+    for (std::byte*& element : elements) {
+      element = place.table + read_as<Index>(place.index) * entry_stride;
+      place = place.moved({0, 0, loop.index, loop.table}, 1);
+    }
+    TW_UNROLL
+    for (std::byte* element : elements) {
+      write_as(element, join_one<How>(read_as<T>(element), read_update<T, Value>(place.values)));
+      place.values += loop.values;
+    }
   };
-  const auto entry_at = [&](int64_t at) TW_INLINE_LAMBDA -> int64_t {
-    return read_as<Index>(place.index + at * loop.index);
-  };
-  if (!update.may_skip) {
-    TW_PRAGMA(GCC unroll 2)
-    for (int64_t at = 0; at < loop.count; ++at)
-      apply(place.table + at * loop.table + entry_at(at) * entry_stride, at);
-    return;
-  }
-  // A branch on each index would be mispredicted, so this thread's updates are listed first.
-  constexpr int64_t kListed = 256;
-  const Range entries = update.entries;
-  for (int64_t first = 0; first < loop.count; first += kListed) {
-    int64_t own[kListed];
+  for (; loop.count >= 4; loop.count -= 4) apply.template operator()<4>();
+  for (; loop.count > 0; --loop.count) apply.template operator()<1>();
+}
+
+template <Reduce How, class T, class Value, class Index>
+void update_elements(const Place& start, const Loops& loops, int64_t entry_stride) {
+  const Loop inner = loops[2];
+  // The commonest ops get constant strides where they run along a dense dim.
+  const bool is_dense = (How == Reduce::none || How == Reduce::sum) &&
+                        inner.values == sizeof(Value) && inner.index == sizeof(Index) &&
+                        inner.table == 0 && entry_stride == sizeof(T);
+  for_each_run(start, loops, [&](Place place, int64_t count) TW_INLINE_LAMBDA {
+    is_dense ? update_run<How, T, Value, Index>(place, {count, sizeof(Value), sizeof(Index), 0},
+                                                sizeof(T))
+             : update_run<How, T, Value, Index>(
+                   place, {count, inner.values, inner.index, inner.table}, entry_stride);
+  });
+}
+
+// For a thread that has only some entries. A branch on each index would be mispredicted, so its
+// updates are listed first. `update_listed` takes int64 indices.
+template <class Bits, class Index>
+void update_own(Place place, Loop loop, int64_t entry_stride, Range entries,
+                ElementsUpdate update_listed) {
+  constexpr int64_t kListed = 512;
+  constexpr Loop kOnce{1, 0, 0, 0};
+  for (; loop.count > 0; loop.count -= kListed) {
+    int64_t offsets[kListed];
+    Bits values[kListed];
     int64_t count = 0;
-    for (int64_t at = first; at < std::min(first + kListed, loop.count); ++at) {
-      own[count] = at;
-      count += static_cast<std::uint64_t>(entry_at(at) - entries.begin) <
-               static_cast<std::uint64_t>(entries.size());
+    Place at = place;
+    for (int64_t left = std::min(loop.count, kListed); left > 0; --left, at = at.moved(loop, 1)) {
+      const int64_t entry = read_as<Index>(at.index) - entries.begin;
+      offsets[count] = at.table - place.table + entry * entry_stride;
+      values[count] = read_as<Bits>(at.values);
+      count += static_cast<std::uint64_t>(entry) < static_cast<std::uint64_t>(entries.size());
     }
-    for (const int64_t at : std::span(own, count)) {
-      apply(place.table + at * loop.table + (entry_at(at) - entries.begin) * entry_stride, at);
-    }
+    update_listed(
+        {reinterpret_cast<std::byte*>(values), reinterpret_cast<std::byte*>(offsets), place.table},
+        {kOnce, kOnce, Loop{count, sizeof(Bits), sizeof(int64_t), 0}}, 1);
+    place = at;
   }
 }
 
 struct Updaters {
   RowUpdate row;
-  RunUpdate run;
+  ElementsUpdate elements;
 };
 
 template <Reduce How, class Value>
 Updaters updaters_of(DType index) {
   using T = std::conditional_t<kIsHalf<Value>, float, Value>;
-  return {update_row<How, T, Value>, index == DType::i32 ? update_run<How, T, Value, std::int32_t>
-                                                         : update_run<How, T, Value, int64_t>};
+  return {update_row<How, T, Value>, index == DType::i32
+                                         ? update_elements<How, T, Value, std::int32_t>
+                                         : update_elements<How, T, Value, int64_t>};
 }
 
 Updaters updaters_for(const Update& update) {
@@ -137,12 +178,22 @@ void update_rows(const Box& box, const Update& update, RowUpdate update_one) {
 RowUpdate row_update_for(const Update& update) { return updaters_for(update).row; }
 
 void update_box(const Box& box, const Update& update) {
-  const Updaters updaters = updaters_for(update);
   if (box.moves_rows(size_of(update.values), size_of(update.table)))
-    return update_rows(box, update, updaters.row);
-  const std::array loops = box.loops();
-  for_each_run(box.start, loops,
-               [&](Place place) { updaters.run(place, loops[2], box.entry_stride, update); });
+    return update_rows(box, update, row_update_for(update));
+  // Along one lane with few entries, each update would wait for the one before.
+  const bool steps_collide = update.reduce != Reduce::none && update.entries.size() <= 4;
+  const std::array loops = steps_collide ? box.loops(128) : box.loops();
+  if (!update.may_skip) return updaters_for(update).elements(box.start, loops, box.entry_stride);
+  Update listed = update;
+  listed.index = DType::i64;
+  const ElementsUpdate update_listed = updaters_for(listed).elements;
+  const auto own = visit_size(size_of(update.values), [&]<class Bits>() {
+    return visit_index(update.index, []<class Index>() { return &update_own<Bits, Index>; });
+  });
+  for_each_run(box.start, loops, [&](Place place, int64_t count) {
+    own(place, {count, loops[2].values, loops[2].index, loops[2].table}, box.entry_stride,
+        update.entries, update_listed);
+  });
 }
 
 TW_TARGET_END

@@ -10,7 +10,7 @@ template <int Count>
 class RowWalk {
  public:
   RowWalk(const std::array<const TensorView*, Count>& tensors, int64_t group_rows)
-      : tiling_(drop_last(tensors[0]->sizes, 1), find_starts(tensors), group_rows, 0) {}
+      : tiling_(drop_last(tensors[0]->sizes, 1), find_starts(tensors), group_rows) {}
   RowWalk(const RowWalk&) = delete;
   RowWalk& operator=(const RowWalk&) = delete;
 

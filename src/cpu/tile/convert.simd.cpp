@@ -1,6 +1,6 @@
 #include "core/convert.hpp"
 
-#include "cpu/simd/shuffle.hpp"
+#include "cpu/simd/store_two.hpp"
 #include "cpu/tile/transfer.hpp"
 
 TW_TARGET_BEGIN
@@ -17,8 +17,7 @@ void convert_floats(const From* from, To* to, int64_t count, Stores stores) {
     if constexpr (kStep == kLanes) {
       return load(from + first);
     } else {
-      return concatenate(Stored<To>::encode(load(from + first)),
-                         Stored<To>::encode(load(from + first + kLanes)));
+      return encode_two<To>(load(from + first), load(from + first + kLanes));
     }
   };
   if (can_stream(stores, to)) {
@@ -96,6 +95,7 @@ void transfer_tile(Plane from, DType from_dtype, Plane to, DType to_dtype, Exten
                    Stores stores, std::byte* spare) {
   const int64_t from_size = size_of(from_dtype);
   const int64_t to_size = size_of(to_dtype);
+  stores = stores_for_tile(stores, to, extent, to_size);
   const auto has_long_runs = [&](const Plane& plane, int64_t size) {
     return is_dense(plane, extent, size) || (plane.column_stride == size && extent.columns >= 64);
   };

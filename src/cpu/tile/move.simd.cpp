@@ -6,17 +6,7 @@
 TW_TARGET_BEGIN
 namespace {
 
-// Rows of Piece to 2·Piece bytes, as two moves that may overlap.
-template <class Piece>
-void move_short_rows(Plane from, Plane to, int64_t rows, int64_t bytes) {
-  const int64_t last = bytes - int64_t{sizeof(Piece)};
-  for (int64_t row = 0; row < rows; ++row) {
-    const std::byte* source = from.data + row * from.row_stride;
-    std::byte* target = to.data + row * to.row_stride;
-    store_bits(target, load_bits<Piece>(source));
-    store_bits(target + last, load_bits<Piece>(source + last));
-  }
-}
+constexpr int64_t kShortestStreamed = 128;
 
 // memcpy turns to string instructions for long runs, which some CPUs do at half speed.
 TW_INLINE void copy_cached(const std::byte* from, std::byte* to, int64_t bytes) {
@@ -29,20 +19,28 @@ TW_INLINE void copy_cached(const std::byte* from, std::byte* to, int64_t bytes) 
   // From here on, no store crosses a cache line.
   int64_t at = kVectorBytes - (reinterpret_cast<std::intptr_t>(to) & (kVectorBytes - 1));
   for (; at + 4 * kVectorBytes <= bytes; at += 4 * kVectorBytes) {
+    // Loads come first, or each could wait for a store whose address has the same low bits.
+    U32 vectors[4];
     TW_UNROLL
-    for (int i = 0; i < 4; ++i) move(at + i * kVectorBytes);
+    for (int i = 0; i < 4; ++i) vectors[i] = load_bits<U32>(from + at + i * kVectorBytes);
+    TW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      store_bits(to + at + i * kVectorBytes, vectors[i]);
+      keep_order();
+    }
   }
   for (; at + kVectorBytes < bytes; at += kVectorBytes) move(at);
   move(bytes - kVectorBytes);
 }
 
 void move_rows(Plane from, Plane to, int64_t rows, int64_t bytes, Stores stores) {
-  if (bytes <= 32) {
-    if (bytes >= 16) return move_short_rows<Vector<std::uint8_t, 16>>(from, to, rows, bytes);
-    if (bytes >= 8) return move_short_rows<std::uint64_t>(from, to, rows, bytes);
-    if (bytes >= 4) return move_short_rows<std::uint32_t>(from, to, rows, bytes);
-    if (bytes >= 2) return move_short_rows<std::uint16_t>(from, to, rows, bytes);
-    return move_short_rows<std::uint8_t>(from, to, rows, bytes);
+  if (bytes <= kLongestShortRun && (stores == Stores::cached || bytes < kShortestStreamed)) {
+    return visit_piece(bytes, [=]<int Piece>() {
+      for (int64_t row = 0; row < rows; ++row) {
+        move_short_run<Piece>(from.data + row * from.row_stride, to.data + row * to.row_stride,
+                              bytes);
+      }
+    });
   }
   for (int64_t row = 0; row < rows; ++row) {
     copy_bytes(from.data + row * from.row_stride, to.data + row * to.row_stride, bytes, stores);
@@ -101,15 +99,33 @@ void transpose_squares(Plane from, Plane to, Extent extent) {
       std::byte* target = to.data + row * to.row_stride + column * sizeof(T);
       V square[Side];
       TW_UNROLL
-      for (int i = 0; i < Side; ++i, source += from.column_stride) {
+      for (int i = 0; i < Side; ++i, source = opaque(source + from.column_stride)) {
         prefetch(source, Side * from.column_stride);
         square[i] = load_bits<V>(source);
       }
       transpose(square);
       TW_UNROLL
-      for (int i = 0; i < Side; ++i, target += to.row_stride) store_bits(target, square[i]);
+      for (int i = 0; i < Side; ++i, target = opaque(target + to.row_stride))
+        store_bits(target, square[i]);
     }
   }
+}
+
+template <class T>
+constexpr int kLargestSide = sizeof(T) == 1 ? 16 : kVectorBytes / sizeof(T);
+template <class T>
+constexpr int kSmallestSide = std::min(kLargestSide<T>, sizeof(T) == 1 ? 8 : 4);
+
+template <class T, int Side = kLargestSide<T>>
+void transpose_in_largest_squares(Plane from, Plane to, Extent extent) {
+  if constexpr (Side > kSmallestSide<T>) {
+    // Squares that overlap by more than a third cost more than smaller ones.
+    const auto suits = [](int64_t length) { return length == Side || 2 * length >= 3 * Side; };
+    if (!suits(extent.rows) || !suits(extent.columns)) {
+      return transpose_in_largest_squares<T, Side / 2>(from, to, extent);
+    }
+  }
+  transpose_squares<T, Side>(from, to, extent);
 }
 
 template <class T>
@@ -132,9 +148,10 @@ void move_one_by_one(Plane from, Plane to, Extent extent) {
 template <class T>
 void move_into_dense_rows(Plane from, Plane to, Extent extent) {
   constexpr int64_t kSize = sizeof(T);
-  constexpr int kSide = std::min<int>(16, kVectorBytes / kSize);
-  constexpr int kSmallSide = std::min(kSide, kSize == 1 ? 8 : 4);
-  if (from.column_stride == 0) return fill_rows<T>(from, to, extent);
+  if (from.column_stride == 0) {
+    const bool is_one_run = from.row_stride == 0 && is_dense(to, extent, kSize);
+    return fill_rows<T>(from, to, is_one_run ? Extent{1, extent.count()} : extent);
+  }
   if (extent.columns >= 16) {
     if (from.column_stride == -kSize) return gather_stepped<T, -1>(from, to, extent);
     if (from.column_stride == 2 * kSize) return gather_stepped<T, 2>(from, to, extent);
@@ -142,14 +159,14 @@ void move_into_dense_rows(Plane from, Plane to, Extent extent) {
     if (from.column_stride == 4 * kSize) return gather_stepped<T, 4>(from, to, extent);
   }
   if (from.row_stride == kSize) {
-    const int64_t side = std::min(extent.rows, extent.columns);
-    if (side >= kSide) return transpose_squares<T, kSide>(from, to, extent);
     if (is_dense(to, extent, kSize)) {
       if (extent.columns == 2) return interleave<T, 2>(from, to, extent.rows);
       if (extent.columns == 3) return interleave<T, 3>(from, to, extent.rows);
       if (extent.columns == 4) return interleave<T, 4>(from, to, extent.rows);
     }
-    if (side >= kSmallSide) return transpose_squares<T, kSmallSide>(from, to, extent);
+    if (std::min(extent.rows, extent.columns) >= kSmallestSide<T>) {
+      return transpose_in_largest_squares<T>(from, to, extent);
+    }
   }
   move_one_by_one<T>(from, to, extent);
 }
@@ -158,7 +175,6 @@ void move_into_dense_rows(Plane from, Plane to, Extent extent) {
 
 void copy_bytes(const std::byte* from, std::byte* to, int64_t bytes, Stores stores,
                 const std::byte* next) {
-  constexpr int64_t kShortestStreamed = 128;
   if (stores == Stores::cached || bytes < kShortestStreamed) {
     if (next != nullptr) prefetch_bytes(next, 0, bytes);
     return copy_cached(from, to, bytes);
