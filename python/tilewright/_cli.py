@@ -12,7 +12,7 @@ from tilewright import _native
 _BENCH_FAMILIES = (
     *("prefill", "decode", "paged", "packed", "quantised", "backward"),
     *("broadcast", "fuse", "copy", "index", "rows", "matmul", "quantised-matmul"),
-    *("models", "llama"),
+    *("drop-in", "models", "llama"),
 )
 _BENCH_DTYPES = (
     *("float32", "float16", "bfloat16"),

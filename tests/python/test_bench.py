@@ -37,7 +37,7 @@ def test_a_sweep_is_seeded_and_lists_the_worst_first(tmp_path):
         assert main(["bench", *arguments, f"--json={tmp_path / 'r.json'}"]) == 0
         return json.loads((tmp_path / "r.json").read_text())["results"]
 
-    assert len({result["family"] for result in sweep("--sweep=1")}) == 13
+    assert len({result["family"] for result in sweep("--sweep=1")}) == 14
     first, second, other = (sweep("index", "--sweep=3", f"--seed={seed}") for seed in (1, 1, 2))
     names = [{result["case"] for result in results} for results in (first, second, other)]
     assert names[0] == names[1] != names[2]

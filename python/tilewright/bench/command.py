@@ -19,6 +19,7 @@ from tilewright import _native
 from tilewright.bench import (
     attention,
     copy,
+    drop_in,
     elementwise,
     indexing,
     matmul,
@@ -66,6 +67,7 @@ RANDOM_CASES: dict[str, Callable[[Draw], Case]] = {
     "rows": rows.random_case,
     "matmul": matmul.random_case,
     "quantised-matmul": quantised_matmul.random_case,
+    "drop-in": drop_in.random_case,
 }
 _SETTINGS_THAT_SLOW_PEERS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "OMP_WAIT_POLICY")
 
@@ -93,7 +95,7 @@ def _sweep(arguments: argparse.Namespace) -> list[Case]:
     return [
         RANDOM_CASES[family](Draw(f"{arguments.seed} {family} {number}"))
         for family in dict.fromkeys(arguments.families or RANDOM_CASES)
-        if family != "backward" or is_installed("PyTorch")
+        if family not in ("backward", "drop-in") or is_installed("PyTorch")
         for number in range(arguments.sweep)
     ]
 
@@ -112,6 +114,8 @@ def _cpu_cases(families: Collection[str], arguments: argparse.Namespace) -> list
 def _cases_and_method(arguments: argparse.Namespace) -> tuple[list[Any], Callable[..., Result]]:
     if arguments.sweep is not None:
         return _sweep(arguments), partial(measure, briefly=True)
+    if "drop-in" in arguments.families:
+        raise ValueError("drop-in: expected --sweep, as this family has only random cases")
     families = dict.fromkeys(arguments.families or (() if arguments.shape else FAMILIES))
     if arguments.device.startswith("cpu"):
         return _cpu_cases(families, arguments), measure

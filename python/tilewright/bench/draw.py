@@ -30,6 +30,17 @@ class Draw(Random):
         self.shuffle(sizes)
         return tuple(sizes)
 
+    def extreme_shape(self, rank: int, most: float) -> tuple[int, ...]:
+        """Each axis but one is as likely as not to have 1 to 8 elements."""
+        left = float(self.size(most / 1000, most))
+        sizes = []
+        for _ in range(rank - 1):
+            sizes.append(self.size(1, min(left, 8) if self.chance(0.5) else left))
+            left /= sizes[-1]
+        sizes.append(max(int(left), 1))
+        self.shuffle(sizes)
+        return tuple(sizes)
+
     def axes(self, rank: int) -> tuple[int, ...]:
         return tuple(self.sample(range(rank), rank))
 

@@ -22,6 +22,7 @@ is_forced = False
 _kernels = _native.drop_in
 _share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 _SLOWER = "no faster"
+_MOST_CACHED_INDICES = 1 << 21
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # As ATen numbers them.
 
 
@@ -162,6 +163,11 @@ def _scatter(
         return "include_self=False"
     if src.ndim != index.ndim or (x.dtype is torch.bool and reduce == "mean"):
         return "arguments refused"
+    if index.numel() > _MOST_CACHED_INDICES and not is_forced:
+        # Both kernels wait for memory here, and ours reads the index twice, to check it first.
+        is_along_rows = dim in (-1, x.ndim - 1) and index.is_contiguous()
+        if is_along_rows and x.element_size() >= 4:
+            return _SLOWER
     return _kernels.scatter(x, dim, index, src, reduce, out)
 
 
@@ -222,7 +228,7 @@ def _nll_loss(
 ) -> Any:
     if reason := _loss_refusal(x, target, weight):
         return reason
-    if x.shape[0] < 4096 and not is_forced:
+    if x.shape[0] < 16384 and not is_forced:
         return _SLOWER
     loss = _kernels.nll_loss(x, target, weight, ignore_index, _REDUCTIONS.get(reduction))
     if type(loss) is Refusal:
