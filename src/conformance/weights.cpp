@@ -181,6 +181,7 @@ void check_weights(Harness& harness) {
     // Past a panel's depth, and with no depth at all.
     check_linear(harness, dtype, {random.between(1, 4)}, 33, 1024 + depth(300));
     check_linear(harness, dtype, {random.between(5, 11)}, 32, 1024 + depth(300));
+    check_linear(harness, dtype, {1}, 19, 512 + depth(300));
     check_linear(harness, dtype, {2}, 33, 0);
     for (int round = 0; round < harness.cases(3); ++round)
       check_experts(harness, dtype, random.between(1, 12), depth(100));

@@ -60,6 +60,13 @@ def test_a_packed_rows_bits_follow_neither_the_batch_nor_the_threads(name, set_t
             assert torch.equal(tw.linear(x[chosen], packed, bias, activation="silu"), whole[chosen])
 
 
+@pytest.mark.parametrize("k", [480, 512, 576, 4096, 4128, 9024])
+def test_one_row_over_plain_blocks_has_the_bits_of_a_packed_batch(k):
+    weights = tw.cast(torch.randn(75, k), "q8_0")
+    x = torch.randn(9, k)
+    assert torch.equal(tw.linear(x[3], weights), tw.linear(x, tw.pack(weights))[3])
+
+
 @every_dtype
 def test_experts_equal_one_product_for_each(name):
     weights = tw.cast(torch.randn(5, 37, 256), name)

@@ -3,6 +3,7 @@
 #include "cpu/dot/int8.hpp"
 
 #include "cpu/dot/kernels.hpp"
+#include "cpu/dot/one_row.hpp"
 #include "cpu/dot/rounding.hpp"
 #include "cpu/formats/formats.hpp"
 #include "cpu/formats/panel.hpp"
@@ -203,6 +204,15 @@ void interleave_format(const Matrix& weights, Extent extent, std::byte* panel, S
 }
 
 template <class Unit, DType Type>
+constexpr decltype(DotKernels::multiply_one) one_row_kernel() {
+  constexpr bool kHasDots = std::is_same_v<Unit, ByteDots<Unit::kStartsAlways>>;
+  if constexpr (kLanes == 16 && kHasDots && requires { &BlockFormat<Type>::row_codes; }) {
+    return OneRow<Unit, Type>::multiply;
+  }
+  return nullptr;
+}
+
+template <class Unit, DType Type>
 const DotKernels& int8_kernels() {
   using Block = StoredPanelBlock<Unit, Type>;
   constexpr int kGroups = Block::kValues / kRoundedValues;
@@ -220,7 +230,8 @@ const DotKernels& int8_kernels() {
       .interleave = interleave_format<Type>,
       .multiply_few = multiply_int8<Unit, Block, kFewRows, 1>,
       .expand = expand_blocks<Block>,
-      .multiply_many = multiply_int8<Unit, typename Block::Expanded, Unit::kTileRows, kGroups>};
+      .multiply_many = multiply_int8<Unit, typename Block::Expanded, Unit::kTileRows, kGroups>,
+      .multiply_one = one_row_kernel<Unit, Type>()};
   return kKernels;
 }
 

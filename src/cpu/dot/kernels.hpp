@@ -55,6 +55,9 @@ struct DotKernels {
   // Makes the panel that `multiply_many` takes. Null if that is the same.
   void (*expand)(const std::byte* panel, int64_t steps, std::byte* expanded);
   void (*multiply_many)(const PanelWork& work);
+  // Null, or a faster way for one rounded row against dense, plain rows of `depth` or more values.
+  void (*multiply_one)(const Matrix& weights, Extent extent, const std::byte* x,
+                       float* sums) = nullptr;
 };
 
 // No panel of a kernel's `depth` is larger, interleaved or expanded.

@@ -11,6 +11,8 @@
 //   kScaleOfNan            optional: a scale that makes a product NaN
 //   encode(values, block)  writes one block
 //   load(block, at)        optional: kLanes values of one block, so that attention reads in place
+//   row_codes(blocks, vector), row_scales(blocks)   optional, and used only with 16 lanes: the
+//                          codes and scales of a row's next 16 blocks, for dot/one_row.hpp
 #pragma once
 
 #include <array>

@@ -15,6 +15,20 @@ struct BlockFormat<DType::q8_0> {
     return block.word(2 + 4 * step);
   }
 
+  TW_INLINE static U32 row_codes(const std::byte* blocks, int vector) {
+    const std::byte* pair = blocks + 68 * vector;
+    return concatenate(load_bits<U16>(pair + 2), load_bits<U16>(pair + 36));
+  }
+
+  // Of the 64 bytes from 64·i on, word i starts with scale 2i, and word 8 + i ends with the next.
+  TW_INLINE static F32 row_scales(const std::byte* blocks) {
+    const I32 lanes = convert<I32>(lane_numbers());
+    U32 words = load_bits<U32>(blocks);
+    TW_UNROLL
+    for (int i = 1; i < 8; ++i) words = lanes % 8 == i ? load_bits<U32>(blocks + 64 * i) : words;
+    return from_float16(narrow(alternate_halves(lanes < 8 ? words : words >> 16)));
+  }
+
   TW_INLINE static F32 load(const std::byte* block, int64_t at) {
     const F32 scale = from_float16(U16{} + read_as<std::uint16_t>(block));
     return convert<F32>(sign_extend(load_bits<U8>(block + 2 + at))) * scale;

@@ -54,6 +54,11 @@ class Block {
   }
 
   void run() {
+    if (is_one_plain_row()) {
+      kernels_.multiply_one(product_.weights.from(columns_.begin), {columns_.size(), product_.k},
+                            x_[0], sums_[0]);
+      return finish();
+    }
     if (product_.k == 0) {
       for (int64_t row = 0; row < rows_.size(); ++row)
         std::fill_n(sums_[row], columns_.size(), 0.0F);
@@ -71,6 +76,11 @@ class Block {
   struct Place {
     int64_t column, depth;
   };
+
+  bool is_one_plain_row() const {
+    return kernels_.multiply_one != nullptr && rows_.size() == 1 && product_.k >= kernels_.depth &&
+           columns_.begin >= product_.packed_columns && product_.weights.has_dense_rows();
+  }
 
   void list_rows() {
     const int64_t count = rows_.size();

@@ -54,6 +54,14 @@ struct Interleave {
   }
 };
 
+// The lanes of the low half and of the high half, in turns.
+template <class V>
+TW_INLINE V alternate_halves(V value) {
+  constexpr int kCount = kLanesOf<V>;
+  const V high = shuffle<AlternateRuns<kCount / 2, true>>(value, value);
+  return shuffle<Interleave<kCount, false>>(value, high);
+}
+
 template <class V>
 inline constexpr int kSegmentLanes = sizeof(V) < 16 ? kLanesOf<V> : 16 / sizeof(LaneOf<V>);
 
@@ -95,20 +103,20 @@ TW_INLINE void transpose(V (&rows)[Lanes]) {
 }
 
 // Lane i of the result combines the lanes of vectors[i], in the same order for every i. It takes
-// kLanes - 1 operations, where separate reductions would take kLanes·log2(kLanes).
-template <class V, int Count, class Combine>
+// kLanes - 1 operations, where separate reductions would take kLanes·log2(kLanes). With fewer
+// vectors than lanes, that holds within each run of Count lanes.
+template <int Width = 1, class V, int Count, class Combine>
 TW_INLINE V reduce_each(const V (&vectors)[Count], Combine combine) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
-    constexpr int kWidth = kLanes / Count;
     V halved[Count / 2];
     TW_UNROLL
     for (int i = 0; i < Count / 2; ++i) {
-      halved[i] = combine(shuffle<AlternateRuns<kWidth, false>>(vectors[2 * i], vectors[2 * i + 1]),
-                          shuffle<AlternateRuns<kWidth, true>>(vectors[2 * i], vectors[2 * i + 1]));
+      halved[i] = combine(shuffle<AlternateRuns<Width, false>>(vectors[2 * i], vectors[2 * i + 1]),
+                          shuffle<AlternateRuns<Width, true>>(vectors[2 * i], vectors[2 * i + 1]));
     }
-    return reduce_each(halved, combine);
+    return reduce_each<2 * Width>(halved, combine);
   }
 }
 
