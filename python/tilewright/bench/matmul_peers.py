@@ -127,7 +127,9 @@ def _onnxruntime(operands: Operands) -> Contender | None:
     for i in range(len(weights)):
         weight = f"c{i}" if operands.may_prepack else f"x{i + 1}"
         nodes += in_float32((op, f"x0 {weight} y{i}", attributes), operands.x.dtype.name)
-    outputs = [operands.out] * len(weights)
+    # It runs the nodes in any order, and the last copy's result is the one that is checked.
+    outputs = [empty(operands.out.shape, operands.x.dtype.name)] * (len(weights) - 1)
+    outputs.append(operands.out)
     if operands.may_prepack:
         return onnx_peer(nodes, [operands.x], outputs, list(weights))
     return onnx_peer(nodes, [operands.x, *weights], outputs)

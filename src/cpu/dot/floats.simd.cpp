@@ -9,8 +9,6 @@ namespace {
 
 // With 16 registers: 12 sums, two vectors of weights and one value of x.
 constexpr int kFloatTileRows = kRegisters >= 32 ? 8 : 6;
-// Sums start afresh at every multiple of this, so it decides the rounding.
-constexpr int64_t kFloatDepth = std::min<int64_t>(256, (16 << 10) / (4 * kPanelColumns));
 constexpr int64_t kStepsPerFetch = 16;
 
 // How a step of a panel becomes kParts operands, each of which meets one word of x.

@@ -15,6 +15,10 @@ inline constexpr int kMostTileRows = 8;
 // Up to here a panel is read once and decoded in registers. More rows share a decoded copy.
 inline constexpr int kFewRows = 4;
 
+// The words of a panel of floats. Sums start afresh at every multiple, so it decides the rounding.
+// With 16 lanes a tile is so quick that long sums gain more than a panel that fits the L1 cache.
+inline constexpr int64_t kFloatDepth = kLanes >= 16 ? 512 : 256;
+
 // Rows of x against one panel, over a part of the depth.
 struct PanelWork {
   const std::byte* const* x;
@@ -41,7 +45,7 @@ struct DotKernels {
   int64_t step_values;
   int64_t step_bytes;    // In each of a panel's columns.
   int64_t x_step_bytes;  // In each row of x, once that is loaded or rounded.
-  int64_t depth;         // The values in a panel that fills about half of the L1 cache.
+  int64_t depth;         // The values of each column that are worked on at once.
   double nanoseconds;    // For each product, roughly.
 
   // A unit has one of these two. Rows are loaded by each task, but rounded once for all.
@@ -61,7 +65,8 @@ struct DotKernels {
 };
 
 // No panel of a kernel's `depth` is larger, interleaved or expanded.
-inline constexpr int64_t kMostPanelBytes = 20 << 10;
+inline constexpr int64_t kMostPanelBytes =
+    std::max<int64_t>(20 << 10, 4 * kFloatDepth * kPanelColumns);
 
 // The float32 unit. With the dtype float32, it takes weights of any float dtype that are not
 // packed.

@@ -1,6 +1,6 @@
 // The blocked driver: one block of the result, on any dot unit.
 //
-// A span of x stays in the L2 cache while panels of weights pass through L1, and the kernels fetch
+// A span of x stays in the L2 cache while panels of weights pass through, and the kernels fetch
 // the next panel as they work. Weights that are not packed are interleaved a panel at a time, so
 // they are never held twice.
 
@@ -10,7 +10,7 @@
 TW_TARGET_BEGIN
 namespace {
 
-constexpr int64_t kSpanBytes = 256 << 10;
+constexpr int64_t kSpanBytes = 4 * kFloatDepth * kMostBlockRows;
 
 // The values of each row of x that are worked on together.
 int64_t span_for(const DotKernels& kernels, int64_t rows, int64_t k) {
