@@ -1,4 +1,5 @@
 // Panels of floats. Each step of the depth has one value of every column, or for bfloat16 a pair.
+// A vector of the panel that has no column may be left as it is.
 #pragma once
 
 #include "cpu/dot/kernels.hpp"

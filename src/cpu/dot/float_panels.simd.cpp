@@ -11,7 +11,7 @@ constexpr int64_t kWordRowBytes = 4 * kPanelColumns;
 
 // For dense rows. Returns the words done, which leaves at most three.
 int64_t interleave_words(const Plane& weights, int64_t rows, int64_t words, std::byte* panel) {
-  for (int vector = 0; vector < kPanelVectors; ++vector) {
+  for (int vector = 0; vector * kLanes < rows; ++vector) {
     const LaneRows lanes(weights, rows, vector);
     std::byte* to = panel + vector * kVectorBytes;
     int64_t word = 0;
@@ -25,7 +25,7 @@ int64_t interleave_words(const Plane& weights, int64_t rows, int64_t words, std:
 // For dense rows, from value `first` on.
 template <class T>
 void widen_and_interleave(const Plane& weights, Extent extent, int64_t first, float* panel) {
-  for (int vector = 0; vector < kPanelVectors; ++vector) {
+  for (int vector = 0; vector * kLanes < extent.rows; ++vector) {
     const LaneRows lanes(weights, extent.rows, vector);
     const auto move_square = [&](int64_t at, int64_t count) TW_INLINE_LAMBDA {
       F32 square[kLanes];
@@ -52,8 +52,8 @@ void widen_and_interleave(const Plane& weights, Extent extent, int64_t first, fl
 // For weights that are stored as [k, n].
 template <class T>
 void widen_steps(const Plane weights, Extent extent, float* panel) {
-  for (int vector = 0; vector < kPanelVectors; ++vector) {
-    const int64_t count = std::clamp<int64_t>(extent.rows - vector * kLanes, 0, kLanes);
+  for (int vector = 0; vector * kLanes < extent.rows; ++vector) {
+    const int64_t count = std::min<int64_t>(extent.rows - vector * kLanes, kLanes);
     const auto move_steps = [&](auto load_lanes) TW_INLINE_LAMBDA {
       for (int64_t step = 0; step < extent.columns; ++step) {
         const std::byte* from =
@@ -64,10 +64,8 @@ void widen_steps(const Plane weights, Extent extent, float* panel) {
     };
     if (count == kLanes) {
       move_steps([](const T* from) TW_INLINE_LAMBDA { return load(from); });
-    } else if (count > 0) {
-      move_steps([count](const T* from) TW_INLINE_LAMBDA { return load_first(from, count); });
     } else {
-      move_steps([](const T*) TW_INLINE_LAMBDA { return F32{}; });
+      move_steps([count](const T* from) TW_INLINE_LAMBDA { return load_first(from, count); });
     }
   }
 }

@@ -32,24 +32,24 @@ struct WidenedBFloat16 {
   }
 };
 
-template <class Product, class Weights, int Height, bool IsFew>
+template <class Product, class Weights, int Height, bool IsFew, int Vectors = kPanelVectors>
 [[gnu::noinline]] void multiply_float_tile(const PanelWork& work, int64_t first) {
   const std::byte* x[Height];
-  F32 sums[Height][kPanelVectors];
+  F32 sums[Height][Vectors];
   TW_UNROLL
   for (int row = 0; row < Height; ++row) {
     x[row] = work.x[first + row] + work.x_offset;
     TW_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector) sums[row][vector] = F32{};
+    for (int vector = 0; vector < Vectors; ++vector) sums[row][vector] = F32{};
     prefetch_sums(work, first + row);
   }
   const std::byte* panel = work.panel;
   const auto add_step = [&](int64_t step) TW_INLINE_LAMBDA {
     TW_UNROLL
     for (int part = 0; part < Weights::kParts; ++part) {
-      F32 weights[kPanelVectors];
+      F32 weights[Vectors];
       TW_UNROLL
-      for (int vector = 0; vector < kPanelVectors; ++vector) {
+      for (int vector = 0; vector < Vectors; ++vector) {
         weights[vector] =
             Weights::part({panel + step * Weights::kStepBytes * kPanelColumns, vector}, part);
       }
@@ -57,7 +57,7 @@ template <class Product, class Weights, int Height, bool IsFew>
       for (int row = 0; row < Height; ++row) {
         const auto word = read_as<std::uint32_t>(x[row] + 4 * (step * Weights::kParts + part));
         TW_UNROLL
-        for (int vector = 0; vector < kPanelVectors; ++vector) {
+        for (int vector = 0; vector < Vectors; ++vector) {
           F32& sum = sums[row][vector];
           sum = Product::multiply_add(bit_cast<F32>(word + U32{}), weights[vector], sum);
         }
@@ -84,7 +84,7 @@ template <class Product, class Weights, int Height, bool IsFew>
   for (int row = 0; row < Height; ++row) {
     float* total = rows[row] + column;
     TW_UNROLL
-    for (int vector = 0; vector < kPanelVectors; ++vector, total += kLanes) {
+    for (int vector = 0; vector < Vectors; ++vector, total += kLanes) {
       store(total, adds ? load(total) + sums[row][vector] : sums[row][vector]);
     }
   }
@@ -99,6 +99,11 @@ void multiply_floats(const PanelWork& work) {
   if (Most > kFewRows)
     work.ahead->spread_over(ceil_div(work.rows, Most) *
                             std::max<int64_t>(work.steps / kStepsPerFetch, 1));
+  if (work.columns <= kLanes) {  // The last tile takes spare rows.
+    for (int64_t first = 0; first < work.rows; first += Most)
+      multiply_float_tile<Product, Weights, Most, Most == kFewRows, 1>(work, first);
+    return;
+  }
   for (int64_t first = 0; first < work.rows;) {
     const int64_t left = work.rows - first;
     const int64_t height = left <= Most ? left : std::min<int64_t>(Most, ceil_div(left, 2));
@@ -132,6 +137,7 @@ constexpr DotKernels float_kernels(decltype(DotKernels::interleave) interleave) 
                      .x_step_bytes = 4 * Weights::kParts,
                      .depth = kFloatDepth * Product::kDepth,
                      .nanoseconds = 0.2 / kLanes / Product::kDepth,
+                     .x_dtype = Product::kDepth == 2 ? DType::bf16 : DType::f32,
                      .load_x = Product::load_words,
                      .round_x = nullptr,
                      .interleave = interleave,

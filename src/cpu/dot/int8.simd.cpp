@@ -225,6 +225,7 @@ const DotKernels& int8_kernels() {
       .x_step_bytes = kGroups * sizeof(typename Unit::Group),
       .depth = kDepth,
       .nanoseconds = 0.07 / kLanes,
+      .x_dtype = DType::i8,
       .load_x = nullptr,
       .round_x = round_for<Unit, Block::kGroupValues, Block::kCodes.middle>,
       .interleave = interleave_format<Type>,

@@ -26,6 +26,7 @@ struct PanelWork {
   float* const* sums;
   int64_t column;  // Within each row of sums.
   int64_t rows;
+  int64_t columns;  // Of the panel. Sums beyond them may be anything, or left out.
   const std::byte* panel;
   int64_t steps;
   bool adds;         // To the sums that are there.
@@ -47,6 +48,7 @@ struct DotKernels {
   int64_t x_step_bytes;  // In each row of x, once that is loaded or rounded.
   int64_t depth;         // The values of each column that are worked on at once.
   double nanoseconds;    // For each product, roughly.
+  DType x_dtype;         // Dense rows of it are what load_x would make of them.
 
   // A unit has one of these two. Rows are loaded by each task, but rounded once for all.
   void (*load_x)(const Rows& rows, float* tile, int64_t stride);

@@ -19,9 +19,20 @@ int64_t span_for(const DotKernels& kernels, int64_t rows, int64_t k) {
   return std::min(most, ceil_div(k, kernels.depth)) * kernels.depth;
 }
 
+// Weights that are stored as [k, n] are read across, in their memory's order.
+int64_t span_of(const DotKernels& kernels, const Product& product, int64_t rows) {
+  return product.weights.lies_by_rows() ? span_for(kernels, rows, product.k) : kernels.depth;
+}
+
+// A copy of x pays only if many panels meet it.
+bool reads_x_in_place(const DotKernels& kernels, const Product& product, int64_t columns) {
+  return columns <= 4 * kPanelColumns && product.x.dtype == kernels.x_dtype &&
+         product.x.has_dense_rows() && product.k % kernels.step_values == 0 && product.k > 0;
+}
+
 struct BlockBuffers {
-  BlockBuffers(const DotKernels& kernels, Extent block, int64_t k, std::byte* scratch)
-      : span(span_for(kernels, block.rows, k)) {
+  BlockBuffers(const DotKernels& kernels, Extent block, int64_t k, std::byte* scratch) {
+    const int64_t span = span_for(kernels, block.rows, k);
     Carver carver(scratch);
     interleaved = carver.take<std::byte>(kMostPanelBytes);
     expanded = carver.take<std::byte>(kMostPanelBytes);
@@ -33,7 +44,7 @@ struct BlockBuffers {
     bytes = carver.used();
   }
 
-  int64_t span, bytes;
+  int64_t bytes;
   std::byte* interleaved;
   std::byte* expanded;
   FloatRows x{}, sums{};
@@ -41,19 +52,20 @@ struct BlockBuffers {
 
 class Block {
  public:
-  Block(const DotKernels& kernels, const Product& product, Range rows, Range columns,
+  Block(const DotKernels& kernels, const Product& product, Range rows, Range columns, bool loads_x,
         std::byte* scratch)
       : kernels_(kernels),
         product_(product),
         rows_(rows),
         columns_(columns),
+        loads_x_(loads_x),
         buffers_(kernels, {rows.size(), columns.size()}, product.k, scratch),
-        // Weights that are stored as [k, n] are read across, in their memory's order.
-        span_(product.weights.lies_by_rows() ? buffers_.span : kernels.depth) {
+        span_(span_of(kernels, product, rows.size())) {
     list_rows();
   }
 
-  void run() {
+  // With has_x, the block before this one has left all of the same rows of x in the scratch.
+  void run(bool has_x) {
     if (is_one_plain_row()) {
       kernels_.multiply_one(product_.weights.from(columns_.begin), {columns_.size(), product_.k},
                             x_[0], sums_[0]);
@@ -65,7 +77,7 @@ class Block {
     }
     for (int64_t first = 0; first < product_.k; first += span_) {
       const Range span{first, std::min(first + span_, product_.k)};
-      if (kernels_.load_x) product_.load_x(rows_, span, buffers_.x, kernels_.load_x);
+      if (loads_x_ && !has_x) product_.load_x(rows_, span, buffers_.x, kernels_.load_x);
       rows_.size() <= kFewRows ? run_few_rows(span) : run_many_rows(span);
     }
     finish();
@@ -86,8 +98,8 @@ class Block {
     const int64_t count = rows_.size();
     sums_in_result_ = product_.can_sum_in_result() && columns_.size() % kPanelColumns == 0;
     for (int64_t row = 0; row < count; ++row) {
-      x_[row] = kernels_.load_x ? reinterpret_cast<std::byte*>(buffers_.x[row])
-                                : product_.x_row(rows_.begin + row);
+      x_[row] = loads_x_ ? reinterpret_cast<std::byte*>(buffers_.x[row])
+                         : product_.x_row(rows_.begin + row);
       sums_[row] = sums_in_result_ ? reinterpret_cast<float*>(product_.out_row(rows_.begin + row)) +
                                          columns_.begin
                                    : buffers_.sums[row];
@@ -134,7 +146,7 @@ class Block {
   // Interleaves the panel unless it is packed.
   PanelWork work_at(Place place, Range span, Streams& streams) const {
     const Extent extent = extent_at(place);
-    const int64_t x_column = kernels_.load_x ? place.depth - span.begin : place.depth;
+    const int64_t x_column = loads_x_ ? place.depth - span.begin : place.depth;
     const std::byte* packed = packed_at(place);
     if (packed == nullptr) {
       kernels_.interleave(product_.weights.from(place.column, place.depth), extent,
@@ -145,6 +157,7 @@ class Block {
             .sums = sums_,
             .column = place.column - columns_.begin,
             .rows = rows_.size(),
+            .columns = extent.rows,
             .panel = packed != nullptr ? packed : buffers_.interleaved,
             .steps = ceil_div(extent.columns, kernels_.step_values),
             .adds = place.depth > 0,
@@ -206,12 +219,13 @@ class Block {
   // Writes along the result's own memory.
   void finish() const {
     if (sums_in_result_ && !product_.has_epilogue()) return;
-    if (sums_in_result_ || product_.out.lies_by_rows() || product_.out_offsets ||
-        rows_.size() < kLanes) {
+    if (sums_in_result_) {
       for (int64_t row = 0; row < rows_.size(); ++row)
         product_.finish_row(rows_.begin + row, columns_, sums_[row]);
       return;
     }
+    if (product_.out.lies_by_rows() || product_.out_offsets || rows_.size() < kLanes)
+      return product_.finish_rows(rows_, columns_, buffers_.sums);
     const Product turned = product_.with_result_transposed();
     const FloatRows strip{reinterpret_cast<float*>(buffers_.expanded), padded_stride(rows_.size())};
     static_assert(kLanes * padded_stride(kMostBlockRows) * sizeof(float) <= kMostPanelBytes);
@@ -227,6 +241,7 @@ class Block {
   const DotKernels& kernels_;
   const Product& product_;
   Range rows_, columns_;
+  bool loads_x_;
   BlockBuffers buffers_;
   int64_t span_;
   bool sums_in_result_ = false;
@@ -242,7 +257,14 @@ int64_t block_scratch_bytes(const DotKernels& kernels, Extent block, int64_t k) 
 
 void multiply_block(const DotKernels& kernels, const Product& product, Range rows, Range columns,
                     std::byte* scratch) {
-  Block(kernels, product, rows, columns, scratch).run();
+  const bool loads_x = kernels.load_x && !reads_x_in_place(kernels, product, columns.size());
+  // Sums that one span completes are finished while they are still in the cache.
+  constexpr int64_t kCachedSums = 32 << 10;
+  const bool is_cut = product.k <= span_of(kernels, product, rows.size()) &&
+                      (product.has_epilogue() || !product.can_sum_in_result());
+  const int64_t step = is_cut ? round_up(kCachedSums / rows.size(), kPanelColumns) : columns.size();
+  for (int64_t part = 0; part * step < columns.size(); ++part)
+    Block(kernels, product, rows, piece(columns, step, part), loads_x, scratch).run(part > 0);
 }
 
 double nanoseconds_for(const DotKernels& kernels, Extent block, int64_t k) {

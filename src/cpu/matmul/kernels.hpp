@@ -34,6 +34,7 @@ struct Product {
   // Adds the bias to at most kMostFinishedColumns sums, which are padded to a vector, activates
   // them, adds the residual and stores them. They may be the result's own row.
   void finish_row(int64_t row, Range columns, float* sums) const;
+  void finish_rows(Range rows, Range columns, FloatRows sums) const;
 
   // The same with the result's rows and columns exchanged, for finish_row.
   Product with_result_transposed() const;

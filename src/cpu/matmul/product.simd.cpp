@@ -2,6 +2,7 @@
 
 #include "cpu/matmul/kernels.hpp"
 #include "cpu/simd/math.hpp"
+#include "cpu/simd/store_two.hpp"
 
 TW_TARGET_BEGIN
 namespace {
@@ -20,6 +21,21 @@ void add_row(const Matrix& matrix, int64_t row, Range columns, float* sums) {
   float loaded[kMostFinishedColumns];
   load_rows(part, {1, count}, {loaded, 0});
   add(loaded);
+}
+
+template <class T>
+void store_dense_rows(FloatRows sums, Extent extent, const Plane to) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const float* from = sums[row];
+    T* values = reinterpret_cast<T*>(to.data + row * to.row_stride);
+    int64_t at = 0;
+    if constexpr (kIsHalf<T>) {
+      for (; at + 2 * kLanes <= extent.columns; at += 2 * kLanes)
+        store_bits(values + at, encode_two<T>(load(from + at), load(from + at + kLanes)));
+    }
+    for (; at + kLanes <= extent.columns; at += kLanes) store(values + at, load(from + at));
+    if (at < extent.columns) store_first(values + at, load(from + at), extent.columns - at);
+  }
 }
 
 }  // namespace
@@ -97,6 +113,15 @@ void Product::finish_row(int64_t row, Range columns, float* sums) const {
   std::byte* target = out_row(row) + columns.begin * out.column_stride;
   if (target == reinterpret_cast<std::byte*>(sums)) return;
   store_row(sums, 1, columns.size(), target, out.column_stride, out.dtype);
+}
+
+void Product::finish_rows(Range rows, Range columns, FloatRows sums) const {
+  if (!has_epilogue() && out_offsets == nullptr && out.has_dense_rows()) {
+    return visit_narrow_float(out.dtype, [&]<class T>() {
+      store_dense_rows<T>(sums, {rows.size(), columns.size()}, out.from(rows.begin, columns.begin));
+    });
+  }
+  for (int64_t row = 0; row < rows.size(); ++row) finish_row(rows.begin + row, columns, sums[row]);
 }
 
 TW_TARGET_END

@@ -89,9 +89,7 @@ class SmallProducts {
       const FloatRows to =
           is_direct ? FloatRows{reinterpret_cast<float*>(out.data), out.row_stride / 4} : sums_;
       kKernels[some.size() - 1](x, steps, product.k, to, columns.size());
-      if (is_direct && !product.has_epilogue()) continue;
-      for (int64_t row = 0; row < some.size(); ++row)
-        product.finish_row(some.begin + row, columns, to[row]);
+      if (!is_direct || product.has_epilogue()) product.finish_rows(some, columns, to);
     }
   }
 
