@@ -19,7 +19,7 @@ struct BackwardBlock {
 
 int64_t backward_scratch_bytes(const AttentionProblem& problem);
 
-// Adds the block's share to the gradients, which must be float32 with dense rows.
+// Adds the block's share to the gradients, which must have dense rows.
 void add_block_gradients(const AttentionBackwardProblem& problem, const BackwardBlock& block,
                          std::byte* scratch);
 

@@ -80,13 +80,15 @@ void zero_non_finite(float* values, int64_t rows, int64_t columns, int64_t strid
   }
 }
 
-void add_row(const float* values, float factor, int64_t count, std::byte* row) {
-  auto* totals = reinterpret_cast<float*>(row);
-  int64_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
-    store(totals + at, load(totals + at) + load(values + at) * factor);
-  }
-  for (; at < count; ++at) totals[at] += values[at] * factor;
+void add_row(const float* values, float factor, int64_t count, std::byte* row, DType dtype) {
+  visit_narrow_float(dtype, [=]<class T>() {
+    T* totals = reinterpret_cast<T*>(row);
+    int64_t at = 0;
+    for (; at + kLanes <= count; at += kLanes) {
+      store(totals + at, load(totals + at) + load(values + at) * factor);
+    }
+    for (; at < count; ++at) totals[at] = T(static_cast<float>(totals[at]) + values[at] * factor);
+  });
 }
 
 class Backward {
@@ -304,7 +306,7 @@ class Backward {
         if (totals.column_stride == 0) {
           for (int64_t key = 1; key < keys.size(); ++key) rows[i][0] += rows[i][key];
         }
-        add_row(rows[i], 1, totals.column_stride == 0 ? 1 : keys.size(), row);
+        add_row(rows[i], 1, totals.column_stride == 0 ? 1 : keys.size(), row, totals.dtype);
       }
     }
   }
@@ -320,7 +322,7 @@ class Backward {
     sequence_.locate_keys(totals, keys, offsets);
     for (int64_t key = 0; key < keys.size(); ++key) {
       add_row(buffers_.v + key * rows.stride, 1, rows.columns,
-              totals.row({block_.kv_head, 0}) + offsets[key]);
+              totals.row({block_.kv_head, 0}) + offsets[key], totals.dtype);
     }
   }
 
@@ -332,7 +334,7 @@ class Backward {
                      stride);
       for (int64_t i = 0; i < count; ++i) {
         add_row(buffers_.k + i * stride, problem_.scale, problem_.d,
-                totals.row(queries_[first + i]));
+                totals.row(queries_[first + i]), totals.dtype);
       }
     }
   }
@@ -342,7 +344,7 @@ class Backward {
       const float sink = sequence_.sinks.number(queries_[i]);
       if (sink == -kInfinity) continue;
       const float weight = std::exp(sink - shifts_[i]) * factors_[i];
-      add_row(&weight, -deltas_[i], 1, totals.row(queries_[i]));
+      add_row(&weight, -deltas_[i], 1, totals.row(queries_[i]), totals.dtype);
     }
   }
 

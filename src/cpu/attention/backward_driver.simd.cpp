@@ -90,15 +90,25 @@ void run_task(const AttentionBackwardProblem& problem, const Schedule& schedule,
   }
 }
 
-bool can_hold_sums(const TensorView& gradient) {
+// Half precision can, if each element gets a single share and so is rounded once.
+bool can_hold_sums(const TensorView& gradient, bool gets_one_share) {
   const int64_t stride = gradient.strides[gradient.rank() - 1];
-  return gradient.dtype == DType::f32 && (stride == 0 || stride == 1);
+  if (gradient.dtype == DType::f32) return stride == 0 || stride == 1;
+  return gets_one_share && stride == 1 && without_repeats(gradient).sizes == gradient.sizes;
 }
 
 // Points each gradient that cannot hold sums at float32 memory from the carver.
-AttentionGradients place_sums(AttentionGradients gradients, Carver& carver) {
+AttentionGradients place_sums(const AttentionBackwardProblem& problem, int64_t rounds,
+                              Carver& carver) {
+  const AttentionProblem& forward = problem.forward;
+  const bool meets_keys_once =
+      forward.rows * forward.group() <= kBackwardQueries && !forward.page_table;
+  AttentionGradients gradients = problem.gradients;
   for (std::optional<TensorView>* gradient : all_of(gradients)) {
-    if (!*gradient || can_hold_sums(**gradient)) continue;
+    const bool is_of_keys = gradient == &gradients.k || gradient == &gradients.v;
+    const bool gets_one_share =
+        is_of_keys ? meets_keys_once : gradient == &gradients.q && rounds == 1;
+    if (!*gradient || can_hold_sums(**gradient, gets_one_share)) continue;
     const Dims sizes = without_repeats(**gradient).sizes;
     **gradient =
         broadcast_to(view(carver.take<float>(element_count(sizes)), sizes), (*gradient)->sizes);
@@ -118,11 +128,11 @@ void attention_backward(const AttentionBackwardProblem& problem, Context& contex
   const int64_t worker_bytes = backward_scratch_bytes(problem.forward);
 
   Carver measure;
-  place_sums(problem.gradients, measure);
+  place_sums(problem, schedule.period, measure);
   const Scratch scratch(context, workers * worker_bytes + measure.used());
   Carver carver(scratch.data() + workers * worker_bytes);
   AttentionBackwardProblem summing = problem;
-  summing.gradients = place_sums(problem.gradients, carver);
+  summing.gradients = place_sums(problem, schedule.period, carver);
   const auto sums = all_of(summing.gradients);
   const float zero = 0;
   for (const auto* sum : sums) {
