@@ -29,16 +29,21 @@ constexpr double kRoundedScoreError = 0x1p-5;
 
 std::vector<Expectation> expect_attention(Expectation out, Expectation lse, Precision precision) {
   const DType dtype = out.output.view().dtype;
-  const auto rounds_operands = [precision](std::string_view kernel) {
-    return precision == Precision::fast && uses_bf16_unit(kernel);
+  const auto score_error = [precision](std::string_view kernel) {
+    if (precision == Precision::exact) return 0.0;
+    if (uses_bf16_unit(kernel)) return kRoundedScoreError;
+    // Beside quantised keys, these may round the queries to 15 bits.
+    const bool decodes =
+        kernel.starts_with("attention.decode.") || kernel.starts_with("attention.mixed.");
+    return decodes ? kRoundedScoreError / 64 : 0.0;
   };
   out.tolerance_of = [=](std::string_view kernel) {
     const double rounding = rounding_error(dtype);
-    if (rounds_operands(kernel)) return Tolerance{kRoundedScoreError, rounding};
-    return Tolerance{rounds_weights(kernel, dtype) ? rounding : 1e-5, rounding};
+    const double of_weights = rounds_weights(kernel, dtype) ? rounding : 1e-5;
+    return Tolerance{std::max(of_weights, score_error(kernel)), rounding};
   };
   lse.tolerance_of = [=](std::string_view kernel) {
-    return rounds_operands(kernel) ? Tolerance{kRoundedScoreError, 1e-6} : kLseTolerance;
+    return Tolerance{std::max(kLseTolerance.absolute, score_error(kernel)), kLseTolerance.relative};
   };
   return {out, lse};
 }

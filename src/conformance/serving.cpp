@@ -136,14 +136,15 @@ void compute_expected(const AttentionCase& test, const Lengths& rows, const Leng
 
 void check_attention_case(Harness& harness, DType dtype, Precision precision) {
   Random& random = harness.random();
-  const bool has_blocks = random.chance(0.4);
+  const bool has_blocks = random.chance(precision == Precision::fast ? 0.8 : 0.4);
   AttentionShape shape;
   shape.batch = {random.between(1, 4)};
   shape.kv_heads = random.between(1, 3);
   shape.heads = shape.kv_heads * random.pick({1, 2, 4, 7});
   shape.rows = random.between(1, random.pick({1, 5, 40}));
   shape.keys = random.between(1, random.pick({20, 200, 600}));
-  shape.d = has_blocks ? random.pick({32, 64, 96}) : random.between(1, 40);
+  shape.d = has_blocks ? random.pick({32, 64, precision == Precision::fast ? 192 : 96})
+                       : random.between(1, 40);
   shape.dv = has_blocks ? random.pick({32, 64, 160}) : random.between(1, 40);
   AttentionCase test(harness, shape, dtype);
   test.add_random_options(/*with_lengths=*/false);

@@ -55,6 +55,14 @@ def test_a_request_has_the_same_bits_in_any_batch(dtype, precision, page_size):
         assert torch.equal(paged, expected)
 
 
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_fast_decode_over_quantised_keys(name):
+    q, k = torch.randn(7, 1, 128), tw.cast(torch.randn(1, 99, 128), name)
+    q[1], q[2, 0, 70], q[3] = 0, torch.nan, 1e-38
+    fast, exact = (tw.attention(q, k, k, precision=each) for each in ("fast", "exact"))
+    torch.testing.assert_close(fast, exact, rtol=0, atol=2e-4, equal_nan=True)
+
+
 def test_requests_share_pages():
     pages, q = np.random.default_rng(0).random((3, 4, 1, 8), "f"), np.ones((2, 1, 1, 8), "f")
     out = tw.attention_paged(q, pages, pages, [[2, 0], [2, 1]], [8, 6])

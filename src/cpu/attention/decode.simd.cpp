@@ -6,20 +6,31 @@
 #include <cmath>
 
 #include "core/workspace.hpp"
+#include "cpu/attention/integer_keys.hpp"
 #include "cpu/attention/kernels.hpp"
 #include "cpu/attention/scores.hpp"
+#include "cpu/dot/floats.hpp"
 #include "cpu/simd/math.hpp"
 #include "cpu/tile/strips.hpp"
 
 TW_TARGET_BEGIN
 namespace {
 
-// At d = dv = 128, Q, the scores and the sums of this many queries take 24 KiB of the L1 cache.
-constexpr int64_t kDecodeQueries = 16;
-// A second strip in flight covers the TLB miss at the start of a page of the cache.
-constexpr int kStripsAhead = 2;
-// A core reads this many runs of memory side by side faster than it reads one.
+// Enough for a block to take all heads of most models, where those lie side by side.
+constexpr int64_t kDecodeQueries = 32;
+// One strip is fetched while the one before it is worked on.
+constexpr int64_t kStripKeys = 2 * kStripRows;
+// A core reads this many runs of memory side by side faster than it reads one: Zen 3 always, and
+// Zen 4 where several heads are read together.
 constexpr int kRuns = 4;
+constexpr bool kReadsOneHeadInRuns = kLanes < 16;
+
+constexpr int64_t kStagedStride = padded_stride(kMaxHeadSize);
+constexpr auto kStagedOffsets = [] {
+  std::array<int64_t, kStripKeys> offsets{};
+  for (int key = 0; key < kStripKeys; ++key) offsets[key] = key * kStagedStride * sizeof(float);
+  return offsets;
+}();
 
 struct DecodeBuffers {
   DecodeBuffers(const AttentionProblem& problem, int64_t queries, std::byte* scratch) {
@@ -27,8 +38,7 @@ struct DecodeBuffers {
     q.stride = round_up(problem.d, kLanes);
     q.data = carver.take<float>(queries * q.stride);
     scores = {carver.take<float>(queries * kKeyBlock), kKeyBlock};
-    staged.stride = padded_stride(std::max(problem.d, problem.dv));
-    staged.data = carver.take<float>(kStripRows * staged.stride);
+    staged = {carver.take<float>(kStripKeys * kStagedStride), kStagedStride};
     bytes = carver.used();
   }
 
@@ -38,8 +48,28 @@ struct DecodeBuffers {
   int64_t bytes;
 };
 
+// What multiplies Q and K.
+enum class ScoreUnit : std::uint8_t { float32, int8 };
+
+ScoreUnit unit_for(const AttentionProblem& problem) {
+  return has_integer_keys(problem) ? ScoreUnit::int8 : ScoreUnit::float32;
+}
+
+// Gathers the blocks of quantised rows, unconverted.
+void load_raw_blocks(const Rows& rows, float* tile, int64_t stride) {
+  const int64_t size = size_of(rows.dtype);
+  for (int64_t row = 0; row < rows.count; ++row) {
+    for (int64_t block = 0; block < rows.columns / values_in(rows.dtype); ++block) {
+      std::memcpy(reinterpret_cast<std::byte*>(tile + row * stride) + block * size,
+                  rows.base + rows.offsets[row] + block * rows.column_stride, size);
+    }
+  }
+}
+
 // One block of keys within K or V.
 struct KeyBlock {
+  KeyBlock(const Operand& of, int64_t width) : operand(of), columns(width) {}
+
   const Operand& operand;
   int64_t columns;
   int64_t offsets[kKeyBlock];
@@ -55,13 +85,14 @@ class Decode {
         guarded_(hidden == HiddenValues::guarded),
         per_head_(block.queries.size()),
         count_(block.query_count()),
+        unit_(unit_for(problem_)),
         states_(states),
         buffers_(problem_, count_, scratch) {}
 
   void run() {
     start();
-    KeyBlock k{sequence_.k, problem_.d, {}};
-    KeyBlock v{sequence_.v, problem_.dv, {}};
+    KeyBlock k{sequence_.k, problem_.d};
+    KeyBlock v{sequence_.v, problem_.dv};
     const int64_t blocks = ceil_div(block_.keys.size(), kKeyBlock);
     if (blocks > 0) locate(k, block_.keys);
     for (int64_t index = 0; index < blocks; ++index) {
@@ -91,18 +122,18 @@ class Decode {
     for (int64_t query = 0; query < count_; ++query) offsets[query] = q.offset(queries_[query]);
     load_rows({q.data, offsets, count_, problem_.d, q.column_stride, q.dtype}, buffers_.q.data,
               buffers_.q.stride);
-    std::fill_n(states_.values(0), count_ * states_.stride(), 0.0F);
-    for (int64_t query = 0; query < count_; ++query) states_.max(query) = kLowestFloat;
-    for (int64_t key = 0; key < kStripRows; ++key) {
-      staged_offsets_[key] = key * buffers_.staged.stride * int64_t{sizeof(float)};
+    for (int64_t query = 0; unit_ == ScoreUnit::int8 && query < count_; ++query) {
+      round_query(buffers_.q[query], problem_.d);
     }
+    clear_vectors(states_.values(0), count_ * states_.stride());
+    for (int64_t query = 0; query < count_; ++query) states_.max(query) = kLowestFloat;
   }
 
   // Points `block` at the first keys of the range.
   void locate(KeyBlock& block, Range keys) const {
     keys = piece(keys, kKeyBlock, 0);
     sequence_.locate_keys(block.operand, keys, block.offsets);
-    std::fill(block.offsets + keys.size(), block.offsets + round_up(keys.size(), kStripRows),
+    std::fill(block.offsets + keys.size(), block.offsets + round_up(keys.size(), kStripKeys),
               block.offsets[keys.size() - 1]);
   }
 
@@ -116,106 +147,80 @@ class Decode {
   TW_INLINE void for_each_strip(const KeyBlock& block, int64_t count, const KeyBlock& next,
                                 Visitor visit) const {
     const int64_t heads = block_.kv_heads.size();
-    if (heads == 1) return for_each_strip_of_one_head(block, count, next, visit);
-    if (heads == problem_.kv_heads && count == kKeyBlock &&
-        block.operand.head_stride < block.operand.row_stride) {
-      return for_each_strip_of_all_heads(block, next, visit);
-    }
-    // The prefetches run some strips ahead, and into the next block.
-    const KeyBlock* later = &block;
-    int64_t later_key = 0;
-    int64_t later_head = 0;
-    const auto advance = [&] {
-      if (++later_head < heads) return;
-      later_head = 0;
-      later_key += kStripRows;
-      if (later == &next || later_key < count) return;
-      later = &next;
-      later_key = 0;
-    };
-    for (int i = 1; i < kStripsAhead; ++i) advance();
-    for (int64_t key = 0; key < count; key += kStripRows) {
+    int64_t offsets[kStripKeys];
+    for (int64_t key = 0; key < count; key += kStripKeys) {
+      const bool is_last = key + kStripKeys >= count;
+      const KeyBlock& later = is_last ? next : block;
+      const int64_t later_key = is_last ? 0 : key + kStripKeys;
       for (int64_t head = 0; head < heads; ++head) {
-        advance();
-        const Strip ahead = strip_of(*later, later_head, later_key);
-        StripWork work{strip_of(block, head, key), ahead, std::min(kStripRows, count - key),
+        Strip ahead{strip_of(later, 0, 0).base, offsets};
+        if (kReadsOneHeadInRuns && heads == 1 && count == kKeyBlock) {
+          ahead.base = strip_of(next, 0, 0).base;
+          list_in_runs(next.offsets, kKeyBlock, 1, 0, key, offsets);
+        } else if (heads > 1 && count == kKeyBlock &&
+                   later.operand.head_stride < later.operand.row_stride) {
+          list_in_runs(later.offsets + later_key, kStripKeys, heads, later.operand.head_stride,
+                       head * kStripKeys, offsets);
+        } else {
+          ahead = strip_of(later, head, later_key);
+        }
+        StripWork work{strip_of(block, head, key), ahead, std::min(kStripKeys, count - key),
                        block.columns, per_head_};
         visit(work, head * per_head_, key);
       }
     }
   }
 
-  // With all heads side by side, the next kStripRows keys are one run of memory. Prefetching that
-  // as a few runs, and not as a row for each key, is 15% faster.
-  template <class Visitor>
-  TW_INLINE void for_each_strip_of_all_heads(const KeyBlock& block, const KeyBlock& next,
-                                             Visitor visit) const {
-    constexpr int kKeysPerRun = kStripRows / kRuns;
-    const int64_t heads = block_.kv_heads.size();
-    int64_t offsets[kStripRows];
-    for (int64_t key = 0; key < kKeyBlock; key += kStripRows) {
-      const KeyBlock& later = key + kStripRows < kKeyBlock ? block : next;
-      const int64_t* later_key = later.offsets + (key + kStripRows) % kKeyBlock;
-      int64_t later_head = 0;
-      for (int64_t head = 0; head < heads; ++head) {
-        for (int step = 0; step < kKeysPerRun; ++step) {
-          TW_UNROLL
-          for (int run = 0; run < kRuns; ++run) {
-            offsets[step * kRuns + run] =
-                later_key[run * kKeysPerRun] + later_head * later.operand.head_stride;
-          }
-          if (++later_head < heads) continue;
-          later_head = 0;
-          ++later_key;
-        }
-        StripWork work{strip_of(block, head, key),
-                       {strip_of(later, 0, 0).base, offsets},
-                       kStripRows,
-                       block.columns,
-                       per_head_};
-        visit(work, head * per_head_, key);
+  // The rows of some keys and heads are cut into kRuns runs, in memory's order, which take turns.
+  // Lists a strip's worth of them, from number `first` on.
+  TW_INLINE static void list_in_runs(const int64_t* keys, int64_t key_count, int64_t heads,
+                                     int64_t head_stride, int64_t first, int64_t* offsets) {
+    for (int run = 0; run < kRuns; ++run) {
+      const int64_t* key = keys + run * key_count / kRuns + first / kRuns / heads;
+      int64_t head = first / kRuns % heads;
+      for (int64_t i = run; i < kStripKeys; i += kRuns) {
+        offsets[i] = *key + head * head_stride;
+        if (++head < heads) continue;
+        head = 0;
+        ++key;
       }
     }
   }
 
-  // One head is one run of memory, so the whole next block is prefetched as a few runs.
-  template <class Visitor>
-  TW_INLINE void for_each_strip_of_one_head(const KeyBlock& block, int64_t count,
-                                            const KeyBlock& next, Visitor visit) const {
-    const int64_t run_length = round_up(count, kStripRows) / kRuns;
-    int64_t offsets[kStripRows];
-    const Strip ahead{strip_of(next, 0, 0).base, offsets};
-    for (int64_t key = 0; key < count; key += kStripRows) {
-      TW_UNROLL
-      for (int i = 0; i < kStripRows; ++i) {
-        offsets[i] = next.offsets[i % kRuns * run_length + key / kRuns + i / kRuns];
-      }
-      StripWork work{strip_of(block, 0, key), ahead, std::min(kStripRows, count - key),
-                     block.columns, per_head_};
-      visit(work, 0, key);
-    }
+  // Redirects the work to a copy of its strip.
+  template <class Loader>
+  void stage_with(Loader load_words, const Operand& operand, StripWork& work) const {
+    load_words({work.strip.base, work.strip.offsets, round_up(work.keys, kStripRows), work.columns,
+                operand.column_stride, operand.dtype},
+               buffers_.staged.data, buffers_.staged.stride);
+    work.ahead =
+        work.strip = {reinterpret_cast<std::byte*>(buffers_.staged.data), kStagedOffsets.data()};
   }
 
-  // Redirects the work to a float32 copy of its strip, unless it can be read in place. Returns the
-  // dtype to read.
-  DType stage(const Operand& operand, StripWork& work, bool always = false) const {
-    const Rows rows{work.strip.base, work.strip.offsets,    kStripRows,
-                    work.columns,    operand.column_stride, operand.dtype};
-    if (rows.is_dense() && strips_can_read(operand.dtype) && !always) return operand.dtype;
-    load_rows(rows, buffers_.staged.data, buffers_.staged.stride);
-    work.ahead = work.strip = {reinterpret_cast<std::byte*>(buffers_.staged.data), staged_offsets_};
+  // Stages the strip as float32, unless it can be read in place. Returns the dtype to read.
+  DType stage(const Operand& operand, StripWork& work) const {
+    // A row of one element or block may have any stride.
+    const bool is_dense = operand.has_dense_rows() || work.columns == values_in(operand.dtype);
+    if (is_dense && strips_can_read(operand.dtype)) return operand.dtype;
+    stage_with(Fp32Product::load_words, operand, work);
     return DType::f32;
   }
 
   void compute_scores(const KeyBlock& k, int64_t count, const KeyBlock& next) const {
     for_each_strip(k, count, next, [&](StripWork& work, int64_t query, int64_t key) {
-      const DType dtype = stage(k.operand, work);
-      dot_strip(dtype, work, buffers_.q.from(query), problem_.scale,
-                buffers_.scores.from(query, key));
+      const FloatRows q = buffers_.q.from(query);
+      const FloatRows scores = buffers_.scores.from(query, key);
+      if (unit_ == ScoreUnit::int8) {
+        if (!k.operand.has_dense_rows()) stage_with(load_raw_blocks, k.operand, work);
+        dot_strip_as_integers(k.operand.dtype, work, q, problem_.scale, scores);
+      } else {
+        const DType dtype = stage(k.operand, work);
+        dot_strip(dtype, work, q, problem_.scale, scores);
+      }
     });
   }
 
-  // Turns one query's scores into weights, in place. A hidden key's weight is minus zero.
+  // Turns one query's scores into weights, in place. If guarded, a hidden key's is minus zero.
   void compute_weights(int64_t query, int64_t count) const {
     float* scores = buffers_.scores[query];
     const float old_max = states_.max(query);
@@ -227,7 +232,7 @@ class Decode {
       const F32 score = load(scores + key);
       const F32 weight = exp_nonpositive(score - new_max);
       sum += weight;
-      store(scores + key, score == -kInfinity ? splat(-0.0F) : weight);
+      store(scores + key, !guarded_ ? weight : score == -kInfinity ? splat(-0.0F) : weight);
     }
     if (new_max != old_max && states_.sum(query) != 0) {
       const F32 factor = exp_nonpositive(splat(old_max - new_max));
@@ -256,7 +261,7 @@ class Decode {
 
   // For one query, with the rows that it does not see replaced by zeros.
   void weigh_visible(const Operand& v, StripWork work, FloatRows weights, FloatRows sums) const {
-    stage(v, work, /*always=*/true);
+    stage_with(Fp32Product::load_words, v, work);
     for (int64_t key = 0; key < work.keys; ++key) {
       if (std::signbit(weights[0][key])) std::fill_n(buffers_.staged[key], work.columns, 0.0F);
     }
@@ -270,10 +275,10 @@ class Decode {
   bool guarded_;
   int64_t per_head_;
   int64_t count_;
+  ScoreUnit unit_;
   SoftmaxStates states_;
   DecodeBuffers buffers_;
   Query queries_[kDecodeQueries];
-  int64_t staged_offsets_[kStripRows];
 };
 
 int64_t decode_scratch_bytes(const AttentionProblem& problem, int64_t queries) {

@@ -26,6 +26,11 @@ inline Rows key_rows(const Sequence& sequence, const Operand& operand, int64_t h
           operand.column_stride,  operand.dtype};
 }
 
+// For short runs, where memset takes longer to start than to finish.
+TW_INLINE void clear_vectors(float* values, int64_t count) {
+  for (int64_t at = 0; at < count; at += kLanes) store(opaque(values + at), F32{});
+}
+
 // Whether the weighted sums of the first `count` queries are all finite.
 bool all_finite(SoftmaxStates states, int64_t count, int64_t dv);
 

@@ -62,13 +62,14 @@ Operand Placement::part_of(const TensorView& view, const Dims& at, int64_t first
   // An empty tensor may have no storage, and then no address may be formed from it.
   const int64_t size = view.storage != nullptr ? size_of(view.dtype) : 0;
   const int heads = at.size();
-  const Plane first_head{address_of(view, append(at, {0, first_row})),
-                         view.strides[heads + 1] * size, view.strides[heads + 2] * size};
+  const int64_t row_stride = view.strides[heads + 1] * size;
+  const Plane first_head{address_of(view, at) + first_row * row_stride, row_stride,
+                         view.strides[heads + 2] * size};
   return {{first_head, view.dtype}, view.strides[heads] * size, view.strides[0] * size};
 }
 
 Operand Placement::in_keys(const TensorView& view) const {
-  return part_of(view, batching_.page_table ? Dims{0} : at_, first_key_);
+  return batching_.page_table ? part_of(view, {0}, first_key_) : part_of(view, at_, first_key_);
 }
 
 void Placement::locate_keys(const Operand& operand, Range some, int64_t* offsets) const {

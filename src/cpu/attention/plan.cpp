@@ -51,9 +51,11 @@ SequencePlan plan_sequence(const Sequence& sequence, const BlockKernel& kernel,
     plan.queries_per_block -= kernel.query_step;
   }
 
-  // Where heads lie side by side in memory, a block takes several and reads them in that order.
+  // Where heads lie side by side, or share pages, a block takes several, in memory's order.
   // Short heads are bundled too, to spread the cost of starting a block.
-  const bool side_by_side = std::abs(sequence.k.head_stride) < std::abs(sequence.k.row_stride);
+  const Operand& k = sequence.k;
+  const int64_t outer_stride = sequence.problem.page_table ? k.page_stride : k.row_stride;
+  const bool side_by_side = std::abs(k.head_stride) < std::abs(outer_stride);
   plan.heads_per_block = 1;
   if (kernel.spans_heads && (side_by_side || plan.keys.size() <= kSplitStep)) {
     const int64_t most = std::max<int64_t>(kernel.max_queries / plan.queries, 1);

@@ -126,10 +126,12 @@ class Prefill {
       clear_rows(buffers_.k, buffers_.k_stride, {count, round_up(count, kLanes)});
       transpose_tile(buffers_.k, buffers_.k_stride, count, buffers_.depth,
                      buffers_.q + tile * buffers_.q_size, kTileWidth);
-      buffers_.running[tile] = {};
-      std::fill_n(buffers_.running[tile].max, kTileWidth, kLowestFloat);
+      Running& running = buffers_.running[tile];
+      std::fill_n(running.max, kTileWidth, kLowestFloat);
+      clear_vectors(running.sum, kTileWidth);
+      clear_vectors(running.rounded_sum, kTileWidth);
     }
-    std::fill_n(buffers_.out, tiles_ * buffers_.out_size, 0.0F);
+    clear_vectors(buffers_.out, tiles_ * buffers_.out_size);
   }
 
   void attend_to(Range keys) {
@@ -310,22 +312,32 @@ class Prefill {
   }
 
   void store_states(SoftmaxStates states) const {
-    for (int64_t tile = 0; tile < tiles_; ++tile) {
+    for (int64_t first = 0; first < count_; first += kLanes) {
+      const int64_t tile = first / kTileWidth;
+      const int64_t lane = first % kTileWidth;
+      const int64_t count = std::min<int64_t>(kLanes, count_ - first);
       const Running& running = buffers_.running[tile];
-      const int64_t count = std::ssize(queries_of(tile));
-      transpose_tile(buffers_.out + tile * buffers_.out_size, kTileWidth, problem_.dv, count,
-                     buffers_.v, buffers_.v_stride);
-      for (int64_t lane = 0; lane < count; ++lane) {
-        const int64_t query = tile * kTileWidth + lane;
-        const float sum = running.sum[lane];
-        // The result is divided by the sum of the weights that were really applied.
-        const float factor = kDepth == 2 && sum != 0 ? sum / running.rounded_sum[lane] : 1;
-        const float* values = buffers_.v + lane * buffers_.v_stride;
-        for (int64_t at = 0; at < problem_.dv; at += kLanes) {
-          store(states.values(query) + at, load(values + at) * factor);
+      // The result is divided by the sum of the weights that were really applied.
+      const F32 sum = load(running.sum + lane);
+      const F32 factor = sum != 0 ? sum / load(running.rounded_sum + lane) : splat(1);
+      const float* out = buffers_.out + tile * buffers_.out_size + lane;
+      const SoftmaxStates own = states.from(first);
+      for (int64_t at = 0; at < problem_.dv; at += kLanes) {
+        F32 square[kLanes];
+        TW_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = load(out + (at + i) * kTileWidth);
+          if (kDepth == 2) square[i] *= factor;
         }
-        states.max(query) = running.max[lane];
-        states.sum(query) = sum;
+        transpose(square);
+        TW_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          if (i < count) store(own.values(i) + at, square[i]);
+        }
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        own.max(i) = running.max[lane + i];
+        own.sum(i) = running.sum[lane + i];
       }
     }
   }
