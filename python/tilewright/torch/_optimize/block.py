@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import tilewright as tw
 from tilewright import _native
-from tilewright.torch._optimize.packing import FORMATS, Unfit, is_conv1d
+from tilewright._quantized import FORMATS
+from tilewright.torch._optimize.packing import Unfit, is_conv1d
 from tilewright.torch._optimize.program import Program
 from tilewright.torch._optimize.weight import PackedWeight
 
