@@ -48,10 +48,14 @@ Tiling::Tiling(const Dims& shape, std::span<const TensorView* const> views, int6
     elements = transposed.count();
     columns = std::max(transposed.columns, round_down(elements / sizes[axis], kSmallTile));
   }
-  // Two short axes make too small a tile: take the longest instead.
+  // Two short axes make too small a tile: take the first long one instead, or the longest.
   const bool has_own_rows = sizes[0] >= 16 && columns == elements;
   if (sizes[0] * sizes[row_axis_] < (has_own_rows ? 4 : 1) * kSmallTile) {
-    row_axis_ = static_cast<int>(std::max_element(sizes + 1, sizes + nest_.rank) - sizes);
+    const auto is_shorter = [enough = ceil_div(6 * kSmallTile, sizes[0])](int64_t a, int64_t b) {
+      return a < std::min(b, enough);
+    };
+    row_axis_ =
+        static_cast<int>(std::max_element(sizes + 1, sizes + nest_.rank, is_shorter) - sizes);
     columns = elements;
   }
   std::fill_n(steps_, nest_.rank, 1);

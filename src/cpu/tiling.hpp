@@ -29,6 +29,18 @@ class Tiling {
 
   int workers(const Context& context, double nanoseconds_per_element) const;
 
+  // The place of one tile.
+  struct Cursor {
+    Cursor(const Tiling& of, int64_t tile);
+    void move(int axis, int64_t elements);
+    void advance();
+    Extent extent() const;
+
+    const Tiling& tiling;
+    int64_t at[kMaxRank];
+    Plane planes[kMaxLoopOperands];
+  };
+
   // Calls visit(planes, extent) on a run of tiles, with one plane for each tensor.
   template <class Visitor>
   [[gnu::always_inline]] void walk(Range tiles, Visitor&& visit) const {
@@ -39,15 +51,15 @@ class Tiling {
     }
   }
 
-  // Like walk, but calls visit(planes, extent, next planes, next extent). The last tile of the run
-  // is its own next.
+  // Like walk, but calls visit(planes, extent, next cursor). The last tile of a run is its own
+  // next.
   template <class Visitor>
   [[gnu::always_inline]] void walk_looking_ahead(Range tiles, Visitor&& visit) const {
     Cursor next(*this, tiles.begin);
     int64_t left = tiles.size();
     walk(tiles, [&](const Plane* planes, Extent extent) {
       if (--left > 0) next.advance();
-      visit(planes, extent, next.planes, next.extent());
+      visit(planes, extent, next);
     });
   }
 
@@ -60,17 +72,6 @@ class Tiling {
   }
 
  private:
-  struct Cursor {
-    Cursor(const Tiling& of, int64_t tile);
-    void move(int axis, int64_t elements);
-    void advance();
-    Extent extent() const;
-
-    const Tiling& tiling;
-    int64_t at[kMaxRank];
-    Plane planes[kMaxLoopOperands];
-  };
-
   std::span<const TensorView* const> views_;
   LoopNest nest_;
   int row_axis_ = 1;

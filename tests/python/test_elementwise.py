@@ -276,3 +276,17 @@ def test_a_chain_has_the_bits_that_strips_give(name, dtype):
             out = x.clone()
             results.append(fused(out, y, z, out=out))
     assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("columns", [7, 203, 20_001])
+def test_chains_larger_than_the_cache(columns, dtype):
+    rows = (22 << 20) // (columns * dtype.itemsize)
+    x = torch.arange(rows * columns).remainder_(61).sub_(30).to(dtype).view(rows, columns)
+    row, column, turned = x[0].clone(), x[:, :1].clone(), x.view(columns, rows).T
+    out = torch.empty(x.numel() + 4, dtype=dtype)[4:].view(x.shape)
+    assert torch.equal(tw.relu(x, out=out), x.relu())
+    assert torch.equal(tw.add(x, row, column, out=out), x + row + column)
+    assert torch.equal(tw.maximum(turned, x, out=out), turned.maximum(x))
+    expected = x - column
+    assert torch.equal(tw.sub(x, column, out=x), expected)

@@ -38,19 +38,19 @@ void copy_tiles(const CopyProblem& problem, Context& context) {
       });
     } else {
       NextTile next(views, 1, stores);
-      tiling.walk_looking_ahead(tiles, [&](const Plane* planes, Extent extent,
-                                           const Plane* next_planes, Extent next_extent) {
-        // The tile goes in bands of rows, with some prefetches before each.
-        const int64_t height = round_up(ceil_div(kBandElements, extent.columns), 32);
-        const int64_t bands = std::max<int64_t>(extent.rows / height, 1);
-        next.aim(next_planes, next_extent, bands);
-        for (int64_t band = 0, first = 0; band < bands; ++band, first += height) {
-          next.fetch();
-          transfer_tile(
-              Matrix{planes[1], from}.from(first), from, Matrix{planes[0], to}.from(first), to,
-              {band + 1 < bands ? height : extent.rows - first, extent.columns}, stores, spare);
-        }
-      });
+      tiling.walk_looking_ahead(
+          tiles, [&](const Plane* planes, Extent extent, const Tiling::Cursor& after) {
+            // The tile goes in bands of rows, with some prefetches before each.
+            const int64_t height = round_up(ceil_div(kBandElements, extent.columns), 32);
+            const int64_t bands = std::max<int64_t>(extent.rows / height, 1);
+            next.aim(after, bands);
+            for (int64_t band = 0, first = 0; band < bands; ++band, first += height) {
+              next.fetch();
+              transfer_tile(
+                  Matrix{planes[1], from}.from(first), from, Matrix{planes[0], to}.from(first), to,
+                  {band + 1 < bands ? height : extent.rows - first, extent.columns}, stores, spare);
+            }
+          });
     }
     if (stores == Stores::streaming) finish_streaming();
   });

@@ -46,6 +46,8 @@ struct Chain {
                          [](const Link& link) { return link.call != nullptr; });
   }
 
+  bool is_one_function() const { return size == 2 && arity_of(links[1].op) == 1; }
+
   double nanoseconds_per_element() const {
     return 0.03 * size + 0.3 * static_cast<double>(calls());
   }

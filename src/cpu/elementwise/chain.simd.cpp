@@ -10,7 +10,7 @@ TW_TARGET_BEGIN
 namespace {
 
 constexpr int64_t kTileElements = 8192;
-constexpr int64_t kFlatTileBytes = 16384;
+constexpr int64_t kBufferBytes = 16384;
 constexpr Extent kTransposedTile{16, 512};  // Wide, because most tensors lie along its rows.
 
 // A link within one row, whose operand is a dense run, or else `constant`.
@@ -73,7 +73,7 @@ struct Batch {
     const auto* other = reinterpret_cast<const std::byte*>(operands);
     const std::byte* arguments[]{link.operand_is_first ? other : own,
                                  link.operand_is_first ? own : other};
-    link.call(arguments, own, sizeof(strip));
+    link.call(arguments, own, sizeof(strip), Stores::cached);
     TW_UNROLL
     for (int i = 0; i < kVectors; ++i) vector(i) = strip[i];
   }
@@ -129,6 +129,22 @@ void run_any_chain(const Chain& chain, const Plane* planes, Extent extent, Store
   }
 }
 
+// One function of dense float32 rows needs no conversion, so it works on the tensors themselves.
+void run_one_call(const Chain& chain, const Plane* planes, Extent extent, Stores stores,
+                  bool is_large) {
+  const int64_t whole = round_down(extent.columns, kLanes);
+  const int input = chain.links[0].tensor;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const std::byte* argument = row_of<std::byte>(planes[input], row);
+    chain.links[1].call(&argument, row_of<std::byte>(planes[0], row), 4 * whole, stores);
+  }
+  if (whole == extent.columns) return;
+  Plane ends[kMaxLoopOperands];
+  for (const int tensor : {0, input}) ends[tensor] = Matrix{planes[tensor]}.from(0, whole);
+  run_any_chain<float>(chain, ends, {extent.rows, extent.columns - whole}, Stores::cached,
+                       is_large);
+}
+
 // A chain's loops for one dtype and one pattern of dense operands.
 class ChainLoops {
  public:
@@ -142,7 +158,8 @@ class ChainLoops {
       dense |= tensor >= 0 && is_dense(tensor) ? 1U << i : 0;
     }
     any_ = visit_narrow_float(dtype, []<class T>() -> ChainTile { return run_any_chain<T>; });
-    short_ = short_chain_for(chain, dtype, dense);
+    const bool is_one_call = dtype == DType::f32 && chain.is_one_function() && dense == 1;
+    short_ = is_one_call ? run_one_call : short_chain_for(chain, dtype, dense);
   }
 
   void run(const Plane* planes, Extent extent, Stores stores) const {
@@ -183,15 +200,20 @@ void run_by_rows(const ElementwiseProblem& problem, const Chain& chain, const Ti
       });
 }
 
-// Runs a whole tile as one row. A tensor that does not lie that way passes through a buffer.
-void run_flattened(const ElementwiseProblem& problem, const Chain& chain, Context& context) {
+// Tensors that do not lie as the loops need pass through buffers. A tile of short rows runs as one.
+void run_with_buffers(const ElementwiseProblem& problem, const Chain& chain, Context& context) {
   const int64_t tensors = std::ssize(problem.tensors);
   const int64_t size = size_of(problem.tensors[0]->dtype);
-  const Tiling tiling(problem.shape, problem.tensors, kFlatTileBytes / size, kTransposedTile);
+  const Tiling tiling(problem.shape, problem.tensors, kBufferBytes / size, kTransposedTile);
   const Stores stores = stores_for(problem, tiling);
   const bool is_large = tiling.should_stream();
+  const bool keeps_rows =
+      tiling.largest().columns >= kTransposedTile.columns && stores == Stores::cached;
   const auto changes = [&](int tensor) {
-    return tiling.column_stride(tensor) != 0 || tiling.row_stride(tensor) != 0;
+    return tiling.column_stride(tensor) != 0 || (!keeps_rows && tiling.row_stride(tensor) != 0);
+  };
+  const auto lies_right = [&](const Plane& plane, Extent extent) {
+    return keeps_rows ? plane.column_stride == size : is_dense(plane, extent, size);
   };
   const ChainLoops loops(chain, problem.tensors[0]->dtype, is_large, changes);
   const int workers = tiling.workers(context, chain.nanoseconds_per_element() + 0.1);
@@ -202,28 +224,28 @@ void run_flattened(const ElementwiseProblem& problem, const Chain& chain, Contex
     FetchedTile fetched[kMaxLoopOperands]{};
     NextTile next(problem.tensors, 1, stores);
     tiling.walk_looking_ahead(tiles, [&](const Plane* planes, Extent extent,
-                                         const Plane* next_planes, Extent next_extent) {
-      if (is_large) next.aim(next_planes, next_extent, tensors);
-      Plane runs[kMaxLoopOperands];
+                                         const Tiling::Cursor& after) {
+      if (is_large) next.aim(after, tensors);
+      Plane used[kMaxLoopOperands];
       for (int i = 1; i < tensors; ++i) {
         next.fetch();
-        runs[i] = planes[i];
-        if (!changes(i) || is_dense(planes[i], extent, size)) continue;
-        runs[i] = dense_plane(buffers + i * buffer_bytes, extent, size);
+        used[i] = planes[i];
+        if (!changes(i) || lies_right(planes[i], extent)) continue;
+        used[i] = dense_plane(buffers + i * buffer_bytes, extent, size);
         if (fetched[i].renew(planes[i], extent))
-          move_tile(planes[i], runs[i], extent, size, Stores::cached);
+          move_tile(planes[i], used[i], extent, size, Stores::cached);
       }
       next.fetch();
       // A ragged end cannot be streamed from registers.
+      const bool is_even =
+          can_stream(stores, planes[0].data) && extent.count() * size % kVectorBytes == 0;
       const bool goes_straight =
-          is_dense(planes[0], extent, size) &&
-          (stores == Stores::cached ||
-           (can_stream(stores, planes[0].data) && extent.count() * size % kVectorBytes == 0));
-      runs[0] = goes_straight ? planes[0] : dense_plane(buffers, extent, size);
-      loops.run(runs, {1, extent.count()}, goes_straight ? stores : Stores::cached);
-      if (!goes_straight)
-        move_tile(runs[0], planes[0], extent, size,
-                  stores_for_tile(stores, planes[0], extent, size));
+          lies_right(planes[0], extent) && (stores == Stores::cached || is_even);
+      used[0] = goes_straight ? planes[0] : dense_plane(buffers, extent, size);
+      loops.run(used, keeps_rows ? extent : Extent{1, extent.count()},
+                goes_straight ? stores : Stores::cached);
+      if (goes_straight) return;
+      move_tile(used[0], planes[0], extent, size, stores_for_tile(stores, planes[0], extent, size));
     });
     if (stores == Stores::streaming) finish_streaming();
   });
@@ -244,14 +266,14 @@ const char* refuse_chain(const ElementwiseProblem& problem) {
   return nullptr;
 }
 
-// Strips call a function straight on float32 tensors, which is quicker while those are in the
+// Strips call a binary op straight on float32 tensors, which is quicker while those are in the
 // cache.
 bool suits_chain(const ElementwiseProblem& problem) {
   Chain chain;
   chain.parse(problem, problem.results[0]);
   const int64_t bytes = element_count(problem.shape) * 4 * std::ssize(problem.tensors);
-  return chain.calls() == 0 || chain.size > 2 || is_half(problem.tensors[0]->dtype) ||
-         exceeds_cache(bytes);
+  return chain.calls() == 0 || chain.size > 2 || chain.is_one_function() ||
+         is_half(problem.tensors[0]->dtype) || exceeds_cache(bytes);
 }
 
 void run_chain(const ElementwiseProblem& problem, Context& context) {
@@ -259,7 +281,7 @@ void run_chain(const ElementwiseProblem& problem, Context& context) {
   chain.parse(problem, problem.results[0]);
   const Tiling tiling(problem.shape, problem.tensors, kTileElements);
   can_go_by_rows(problem, chain, tiling) ? run_by_rows(problem, chain, tiling, context)
-                                         : run_flattened(problem, chain, context);
+                                         : run_with_buffers(problem, chain, context);
 }
 
 TW_TARGET_END

@@ -19,7 +19,14 @@ TW_INLINE void map_bits(const std::byte* from, std::byte* to, int64_t bytes, Sto
       stream_bits(to + at, function(load_bits<V>(from + at)));
     }
   }
-  TW_PRAGMA(GCC unroll 4)
+  // Loads come first, or each could wait for a store whose address has the same low bits.
+  for (; at + 4 * kStep <= bytes; at += 4 * kStep) {
+    V results[4];
+    TW_UNROLL
+    for (int i = 0; i < 4; ++i) results[i] = function(load_bits<V>(from + at + i * kStep));
+    TW_UNROLL
+    for (int i = 0; i < 4; ++i) store_bits(to + at + i * kStep, results[i]);
+  }
   for (; at + kStep <= bytes; at += kStep) store_bits(to + at, function(load_bits<V>(from + at)));
   if (const int64_t rest = bytes - at; rest > 0) {
     store_first_bytes(to + at, function(load_first_bytes<V>(from + at, rest)), rest);

@@ -1,6 +1,7 @@
 #include "cpu/elementwise/ops.hpp"
 
 #include "cpu/simd/math.hpp"
+#include "cpu/simd/store_two.hpp"
 #include "ops/elementwise/graph.hpp"
 
 TW_TARGET_BEGIN
@@ -85,13 +86,14 @@ TW_INLINE V compute(V a, V b, V c) {
 }
 
 template <Op Which, class V>
-void run(const std::byte* const* arguments, std::byte* out, int64_t bytes) {
+void run(const std::byte* const* arguments, std::byte* out, int64_t bytes, Stores stores) {
   const std::byte* a = arguments[0];
   const std::byte* b = arguments[std::min(1, arity_of(Which) - 1)];
   const std::byte* c = arguments[arity_of(Which) - 1];
   const auto result_at = [=](int64_t at) TW_INLINE_LAMBDA {
     return compute<Which>(load_bits<V>(a + at), load_bits<V>(b + at), load_bits<V>(c + at));
   };
+  const bool streams = std::is_same_v<V, F32> && can_stream(stores, out);
   int64_t at = 0;
   if constexpr (std::is_same_v<V, F32> && Which != Op::pow) {
     // The long functions are bound by latency, unless several vectors go through them side by side.
@@ -100,11 +102,16 @@ void run(const std::byte* const* arguments, std::byte* out, int64_t bytes) {
       V results[kTogether];
       TW_UNROLL
       for (int i = 0; i < kTogether; ++i) results[i] = result_at(at + i * kVectorBytes);
+      if (streams) {
+        prefetch_bytes(a + at, kPrefetchDistance, sizeof(results));
+        if (arity_of(Which) > 1) prefetch_bytes(b + at, kPrefetchDistance, sizeof(results));
+      }
       TW_UNROLL
-      for (int i = 0; i < kTogether; ++i) store_bits(out + at + i * kVectorBytes, results[i]);
+      for (int i = 0; i < kTogether; ++i)
+        put_bits(out + at + i * kVectorBytes, results[i], streams);
     }
   }
-  for (; at < bytes; at += kVectorBytes) store_bits(out + at, result_at(at));
+  for (; at < bytes; at += kVectorBytes) put_bits(out + at, result_at(at), streams);
 }
 
 template <class V, int... Number>

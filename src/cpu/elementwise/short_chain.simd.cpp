@@ -13,6 +13,7 @@ void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Sto
   constexpr int kLinks = std::size(kOps);
   constexpr int64_t kStep = Spread<T>::kElements;
   const int64_t last = extent.columns - kStep;
+  const int64_t last_alone = last % kStep == 0 ? last : last - kStep;
   const Plane result = planes[0];
   Plane operands[kLinks] = {};
   F32 values[kLinks] = {};
@@ -45,23 +46,28 @@ void run_short_chain(const Chain& chain, const Plane* planes, Extent extent, Sto
       return joined.bits();
     };
     T* out = row_of<T>(result, row);
-    // It overlaps the vector before it, so it is computed before an in-place row changes.
-    const U32 ragged_end = extent.columns % kStep != 0 ? result_at(last) : U32{};
     int64_t at = 0;
     if (can_stream(stores, out)) {
-      for (; at <= last; at += kStep) stream_bits(out + at, result_at(at, true));
+      for (; at <= last_alone; at += kStep) stream_bits(out + at, result_at(at, true));
     } else if (is_large) {
-      for (; at <= last; at += kStep) {
+      for (; at <= last_alone; at += kStep) {
         prefetch(out + at, kPrefetchDistance);
         store_bits(out + at, result_at(at, true));
       }
     }
-    for (; at + kStep <= last; at += 2 * kStep) {
-      store_bits(out + at, result_at(at));
-      store_bits(out + at + kStep, result_at(at + kStep));
+    for (; at + kStep <= last_alone; at += 2 * kStep) {
+      const U32 results[]{result_at(at), result_at(at + kStep)};
+      store_bits(out + at, results[0]);
+      store_bits(out + at + kStep, results[1]);
     }
-    if (at <= last) store_bits(out + at, result_at(at));
-    if (extent.columns % kStep != 0) store_bits(out + last, ragged_end);
+    if (at <= last_alone) store_bits(out + at, result_at(at));
+    if (last_alone < last) {
+      // The last two vectors overlap, so both are computed before an in-place row changes.
+      const int64_t before = round_down(last, kStep);
+      const U32 results[]{result_at(before), result_at(last)};
+      store_bits(out + before, results[0]);
+      store_bits(out + last, results[1]);
+    }
   }
 }
 

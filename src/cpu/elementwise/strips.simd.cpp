@@ -89,9 +89,7 @@ class Interpreter {
   }
 
   // The next run_tile fetches this tile, a part before each instruction.
-  void look_ahead(const Plane* planes, Extent extent) {
-    next_.aim(planes, extent, std::ssize(problem_.program));
-  }
+  void look_ahead(const Tiling::Cursor& tile) { next_.aim(tile, std::ssize(problem_.program)); }
 
   void run_tile(const Plane* planes, Extent extent) {
     extent_ = extent;
@@ -183,7 +181,7 @@ class Interpreter {
       const std::byte* arguments[3];
       for (int i = 0; i < instruction.arity; ++i)
         arguments[i] = steps_[instruction.arguments[i]].value + first * size;
-      step.op(arguments, step.value + first * size, (end - first) * size);
+      step.op(arguments, step.value + first * size, (end - first) * size, Stores::cached);
     }
   }
 
@@ -231,26 +229,13 @@ double nanoseconds_per_element(std::span<const Instruction> program) {
   return total;
 }
 
-// Whether it is one op that goes straight from tensors in the cache to another.
-bool needs_no_strips(const ElementwiseProblem& problem) {
-  const auto tensors = problem.tensors;
-  const auto is_direct = [&](const TensorView* tensor) {
-    return tensor->dtype == compute_type(tensors[0]->dtype) && tensor->sizes == problem.shape &&
-           tensor->strides == contiguous_strides(problem.shape);
-  };
-  const int64_t bytes = element_count(problem.shape) * size_of(tensors[0]->dtype);
-  return bytes >= 1 << 16 && !exceeds_cache(bytes * std::ssize(tensors)) &&
-         problem.program.size() == tensors.size() && std::ranges::all_of(tensors, is_direct);
-}
-
 }  // namespace
 
 void run_strips(const ElementwiseProblem& problem, Context& context) {
   constexpr int64_t kStripBytesInAll = 20 << 10;
   const Slots slots(problem);
   const int64_t fitting = kStripBytesInAll / (slots.count * slots.element_size);
-  const int64_t elements =
-      needs_no_strips(problem) ? 8192 : std::clamp<int64_t>(round_down(fitting, 256), 256, 1024);
+  const int64_t elements = std::clamp<int64_t>(round_down(fitting, 256), 256, 1024);
   const Tiling tiling(problem.shape, problem.tensors, elements, {16, 256});
   const Extent largest = tiling.largest();
   const Stores stores = stores_for(problem, tiling);
@@ -266,8 +251,8 @@ void run_strips(const ElementwiseProblem& problem, Context& context) {
     Interpreter interpreter(problem, slots, tiling, scratch.data() + worker * bytes);
     try {
       tiling.walk_looking_ahead(
-          tiles, [&](const Plane* planes, Extent extent, const Plane* next, Extent next_extent) {
-            if (looks_ahead) interpreter.look_ahead(next, next_extent);
+          tiles, [&](const Plane* planes, Extent extent, const Tiling::Cursor& after) {
+            if (looks_ahead) interpreter.look_ahead(after);
             interpreter.run_tile(planes, extent);
           });
     } catch (...) {

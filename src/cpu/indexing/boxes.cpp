@@ -24,7 +24,9 @@ int64_t lanes_per_box(const IndexedAccess& access, bool is_widened, int workers)
   const int64_t even_share = workers == 1 ? lanes : ceil_div(lanes, int64_t{2} * workers);
   if (is_row_index(access) && !is_widened) {
     // Threads take different rows of lanes if they can, rather than neighbouring steps of each.
-    return std::min(kLongestRow, std::max(even_share, std::abs(access.values.strides[access.dim])));
+    const int64_t row = std::min(lanes, std::abs(access.values.strides[access.dim]));
+    if (row <= kLongestRow) return std::clamp(even_share, row, kLongestRow);
+    return round_up(ceil_div(row, round_up(ceil_div(row, kLongestRow), workers)), kCacheLine);
   }
   const bool lanes_share_lines = std::abs(access.table.strides[access.dim]) != 1;
   const int64_t lines = is_row_index(access) ? 8 : 1;

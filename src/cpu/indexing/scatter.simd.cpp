@@ -241,10 +241,12 @@ bool boxes_can_initialise(const ScatterProblem& problem, const Method& method) {
   if (!method.is_widened() &&
       (is_small_table(table) || lanes_are_compact || is_row_index(problem.access)))
     return false;
+  // Single 16-bit elements take the whole table through the cache, unless they are very few.
+  const int64_t entries_per_step = method.is_widened() && !is_row_index(problem.access) ? 128 : 4;
   Dims covered = index.sizes;
   covered[dim] = table.sizes[dim];
   return covered == table.sizes && problem.initial.strides == table.strides &&
-         4 * index.sizes[dim] >= table.sizes[dim] &&
+         entries_per_step * index.sizes[dim] >= table.sizes[dim] &&
          (same_elements(problem.initial, table) || !may_overlap(problem.initial, table));
 }
 

@@ -21,6 +21,7 @@ struct Turning {
   int64_t pairs;
   int64_t ahead;  // From x to what should be prefetched, in bytes.
   bool streams;
+  bool is_masked;  // Whether it is for turn_few.
 };
 
 struct SwapNeighbours {
@@ -81,12 +82,28 @@ void turn_dense(const Turning& given) {
   }
 }
 
+// For fewer pairs than lanes, with float32 angles that are padded to a vector.
+template <class T, bool Interleaved>
+void turn_few(const Turning& work) {
+  const int64_t lows = Interleaved ? std::min<int64_t>(2 * work.pairs, kLanes) : work.pairs;
+  const int64_t highs = 2 * work.pairs - lows;
+  for (int64_t row = 0; row < work.rows; ++row) {
+    const T* x = row_of<T>(work.x, row);
+    const PairValues turned =
+        turn<Interleaved>({load_first(x, lows), load_first(x + lows, highs)},
+                          load(row_of<float>(work.cos, row)), load(row_of<float>(work.sin, row)));
+    store_first(row_of<T>(work.out, row), turned.low, lows);
+    store_first(row_of<T>(work.out, row) + lows, turned.high, highs);
+  }
+}
+
 using TurnFunction = void (*)(const Turning&);
 
 // The angles are float32, or have x's dtype.
 template <bool Interleaved>
-TurnFunction choose_turn(DType dtype, DType angles) {
+TurnFunction choose_turn(DType dtype, DType angles, bool is_masked) {
   return visit_narrow_float(dtype, [=]<class T>() -> TurnFunction {
+    if (is_masked) return turn_few<T, Interleaved>;
     if (angles == DType::f32) return turn_dense<T, float, Interleaved>;
     return turn_dense<T, T, Interleaved>;
   });
@@ -125,7 +142,7 @@ void turn_pairs(Turning work, DType dtype, const Matrix& cos, const Matrix& sin,
                 const TurnBuffers& buffers) {
   const Extent extent{work.rows, work.pairs};
   DType angles = cos.dtype;
-  if (sin.dtype != angles || (angles != dtype && angles != DType::f32)) {
+  if (work.is_masked || sin.dtype != angles || (angles != dtype && angles != DType::f32)) {
     work.cos = widen_angles(cos, extent, buffers.cos);
     work.sin = widen_angles(sin, extent, buffers.sin);
     angles = DType::f32;
@@ -133,7 +150,7 @@ void turn_pairs(Turning work, DType dtype, const Matrix& cos, const Matrix& sin,
     work.cos = copy_rows(cos, extent, buffers.cos.data);
     work.sin = copy_rows(sin, extent, buffers.sin.data);
   }
-  (interleaved ? choose_turn<true> : choose_turn<false>)(dtype, angles)(work);
+  (interleaved ? choose_turn<true> : choose_turn<false>)(dtype, angles, work.is_masked)(work);
 }
 
 void turn_group(const RopeProblem& problem, const std::array<Matrix, 4>& matrices, int64_t rows,
@@ -143,15 +160,21 @@ void turn_group(const RopeProblem& problem, const std::array<Matrix, 4>& matrice
   const int64_t pairs = row_length(problem.cos);
   const int64_t size = size_of(x.dtype);
   const Plane buffer = dense_plane(buffers.out, extent, size);
-  const bool are_few = pairs < kLanes;
+  // Only AVX-512 can mask 16-bit lanes. Elsewhere their short rows go through padded buffers.
+  const bool is_masked = pairs < kLanes && (size == 4 || kVectorBytes == 64);
+  const bool is_padded = pairs < kLanes && !is_masked;
   const bool streams = out.has_dense_rows() && can_stream(stores, out.data) &&
                        out.row_stride % 16 == 0 && extent.columns == 2 * pairs &&
                        pairs % kLanes == 0;
   const bool goes_straight =
-      streams || (out.has_dense_rows() && stores == Stores::cached && !are_few);
-  Turning work{x,     goes_straight ? out : buffer, cos,    sin, rows,
-               pairs, rows * x.row_stride,          streams};
-  if (!x.has_dense_rows() || are_few) work.x = copy_rows(x, extent, buffers.x);
+      streams || (out.has_dense_rows() && stores == Stores::cached && !is_padded);
+  Turning work{x,     goes_straight ? out : buffer, cos,     sin,      rows,
+               pairs, rows * x.row_stride,          streams, is_masked};
+  if (!x.has_dense_rows() || is_padded) {
+    work.x = copy_rows(x, extent, buffers.x);
+    work.ahead +=
+        reinterpret_cast<std::intptr_t>(x.data) - reinterpret_cast<std::intptr_t>(buffers.x);
+  }
   if (pairs > 0) turn_pairs(work, x.dtype, cos, sin, problem.interleaved, buffers);
   if (2 * pairs < extent.columns && work.x.data != work.out.data) {
     move_tile(Matrix{work.x, x.dtype}.from(0, 2 * pairs),

@@ -72,6 +72,22 @@ void gather_stepped(Plane from, Plane to, Extent extent) {
   }
 }
 
+// For any other step. Four elements share a store.
+template <class T>
+void gather_in_fours(Plane from, Plane to, Extent extent) {
+  const int64_t step = from.column_stride;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const auto move_four = [&](int64_t at) TW_INLINE_LAMBDA {
+      const std::byte* source = from.data + row * from.row_stride + at * step;
+      store_bits(to.data + row * to.row_stride + at * sizeof(T),
+                 Vector<T, 4>{read_as<T>(source), read_as<T>(source + step),
+                              read_as<T>(source + 2 * step), read_as<T>(source + 3 * step)});
+    };
+    for (int64_t at = 0; at + 4 < extent.columns; at += 4) move_four(at);
+    move_four(extent.columns - 4);
+  }
+}
+
 // The reverse: a few dense columns into one dense run, such as colour planes into pixels.
 template <class T, int Columns>
 void interleave(Plane from, Plane to, int64_t rows) {
@@ -167,6 +183,9 @@ void move_into_dense_rows(Plane from, Plane to, Extent extent) {
     if (std::min(extent.rows, extent.columns) >= kSmallestSide<T>) {
       return transpose_in_largest_squares<T>(from, to, extent);
     }
+  }
+  if constexpr (kSize == 2 || kSize == 4) {
+    if (extent.columns >= 16) return gather_in_fours<T>(from, to, extent);
   }
   move_one_by_one<T>(from, to, extent);
 }

@@ -12,7 +12,9 @@ class NextTile {
       : tensors_(tensors), outputs_(outputs), stores_(stores) {}
 
   // That many calls of fetch() will cover the tile.
-  void aim(const Plane* planes, Extent extent, int64_t calls) {
+  void aim(const Tiling::Cursor& tile, int64_t calls) {
+    const Plane* planes = tile.planes;
+    const Extent extent = tile.extent();
     count_ = 0;
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       const int64_t size = size_of(tensors_[i]->dtype);
