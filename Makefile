@@ -10,6 +10,8 @@ PIP := $(BIN)/uv pip install --quiet --python $(BIN)/python
 export PATH := $(BIN):$(PATH)
 # A recent glslc, lavapipe and validation layer, which `make test` installs there if it can.
 export VULKAN_SDK ?= $(CURDIR)/.venv/vulkan
+# Without this folder Mesa makes its own, and crashes if two tests do so at once.
+export XDG_RUNTIME_DIR ?= $(CURDIR)/.venv
 # Lets the builds in different folders share compiled objects.
 export CXX
 export CCACHE_BASEDIR := $(CURDIR)
