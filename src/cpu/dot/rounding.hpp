@@ -41,7 +41,7 @@ template <bool CountsNegative>
   // One sum serves for the even and the odd pairs: the first need 12 bits, and get the low ones.
   const I32 shifts = (convert<I32>(lane_numbers()) & 2) * 6;
   const F32 largest = largest_of_each_group(values, groups);
-  const F32 inverses = (largest > 1e-36F) & (largest < kInfinity) ? 127 / largest : F32{};
+  const F32 inverses = ((largest > 1e-36F) & (largest < kInfinity)) ? 127 / largest : F32{};
   I32 pairs[2][kLanes];
   I32 negative[2][kLanes];
   for (int group = 0; group < kLanes; ++group) {
