@@ -10,12 +10,8 @@
 
 namespace tilewright {
 
-/// How a scatter joins updates with the element that is there.
+/// How a scatter joins updates with the element that is there. They are applied in index order.
 enum class Reduce : std::uint8_t { none, sum, prod, mean, amin, amax };
-
-/// The order of the updates to one element, which is by_index unless one is given. With `any`, a
-/// GPU may use atomics: then any duplicate may win, and a sum's last bits may change between runs.
-enum class Order : std::uint8_t { by_index, any };
 
 /// out[i, j] = x[index[i, j], j] for dim 0, and likewise for the others. out has index's shape.
 void gather(const TensorView& x, std::int64_t dim, const TensorView& index, const TensorView& out,
@@ -24,9 +20,6 @@ void gather(const TensorView& x, std::int64_t dim, const TensorView& index, cons
 /// out = x, then out[index[i, j], j] = src[i, j] for dim 0, and likewise for the others.
 void scatter(const TensorView& x, std::int64_t dim, const TensorView& index, const Operand& src,
              const TensorView& out, Reduce reduce = Reduce::none,
-             Context& context = default_context());
-void scatter(const TensorView& x, std::int64_t dim, const TensorView& index, const Operand& src,
-             const TensorView& out, Reduce reduce, Order order,
              Context& context = default_context());
 
 /// The slices of x along dim that a 1-D index names.
@@ -40,9 +33,15 @@ void index_copy(const TensorView& x, std::int64_t dim, const TensorView& index,
 /// out = x, with slice i of src added to slice index[i].
 void index_add(const TensorView& x, std::int64_t dim, const TensorView& index,
                const TensorView& src, const TensorView& out, Context& context = default_context());
-void index_add(const TensorView& x, std::int64_t dim, const TensorView& index,
-               const TensorView& src, const TensorView& out, Order order,
-               Context& context = default_context());
+
+/// As scatter and index_add, but in any order, so that a GPU may use atomics. Any duplicate may
+/// win, and a sum's last bits may change between runs.
+void scatter_unordered(const TensorView& x, std::int64_t dim, const TensorView& index,
+                       const Operand& src, const TensorView& out, Reduce reduce = Reduce::none,
+                       Context& context = default_context());
+void index_add_unordered(const TensorView& x, std::int64_t dim, const TensorView& index,
+                         const TensorView& src, const TensorView& out,
+                         Context& context = default_context());
 
 /// out = x, with one slice along dim replaced by src, which lacks that axis.
 void select_scatter(const TensorView& x, const TensorView& src, std::int64_t dim,

@@ -57,7 +57,7 @@ void check_gathers(Harness& harness) {
   }
 }
 
-void check_scatter(Harness& harness, DType dtype, Reduce reduce, Order order, bool by_slices) {
+void check_scatter(Harness& harness, DType dtype, Reduce reduce, bool ordered, bool by_slices) {
   Random& random = harness.random();
   const Indexed access(harness, by_slices);
   const auto layout = mostly_contiguous(harness);
@@ -74,7 +74,7 @@ void check_scatter(Harness& harness, DType dtype, Reduce reduce, Order order, bo
   const bool is_scalar = random.chance(0.15);
   const GuardedTensor src = is_scalar ? harness.uniform(dtype, {}, 1, 1) : values(access.sizes);
   // Duplicates get one value, so that any of them may win.
-  if (reduce == Reduce::none && order == Order::any && !is_scalar)
+  if (reduce == Reduce::none && !ordered && !is_scalar)
     reference::gather(values(access.table_sizes), access.dim, access.index, src);
   const Operand operand = is_scalar ? Operand(1) : Operand(src.view());
   const GuardedTensor expected = harness.tensor(dtype, access.table_sizes);
@@ -86,7 +86,8 @@ void check_scatter(Harness& harness, DType dtype, Reduce reduce, Order order, bo
                        describe(std::array{out.view(), access.index, src.view()})),
                 {{out, expected, {0, reduce == Reduce::mean ? 2 * rounding_error(dtype) : 0}}},
                 [&](Context& context) {
-                  scatter(x, access.dim, access.index, operand, out, reduce, order, context);
+                  (ordered ? scatter : scatter_unordered)(x, access.dim, access.index, operand, out,
+                                                          reduce, context);
                 });
 }
 
@@ -135,11 +136,11 @@ void check_indexing(Harness& harness) {
            {Reduce::none, Reduce::sum, Reduce::prod, Reduce::mean, Reduce::amin, Reduce::amax}) {
         if (dtype == DType::boolean && reduce == Reduce::mean) continue;
         // The reductions are exact in any order, so one case serves every kernel.
-        const Order order = reduce == Reduce::none ? Order::by_index : Order::any;
+        const bool ordered = reduce == Reduce::none;
         for (const bool by_slices : {false, true})
-          check_scatter(harness, dtype, reduce, order, by_slices);
+          check_scatter(harness, dtype, reduce, ordered, by_slices);
       }
-      check_scatter(harness, dtype, Reduce::none, Order::any, harness.random().chance(0.5));
+      check_scatter(harness, dtype, Reduce::none, /*ordered=*/false, harness.random().chance(0.5));
     }
   }
   check_losses(harness);

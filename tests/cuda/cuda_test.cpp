@@ -24,7 +24,7 @@ TEST(Cuda, OpsUseOnlyTheCallersStreamAndNeverWait) {
 
   attention(slice(x, 0, 0, 1), x, x, out, {}, context);
   index_add(x, 0, index, x, x, context);
-  scatter(x, 0, unsqueeze(index, 1), 1, x, Reduce::mean, Order::any, context);
+  scatter_unordered(x, 0, unsqueeze(index, 1), 1, x, Reduce::mean, context);
   copy(slice(x, 0, 0, 9), slice(x, 0, 1, 9), context);
   nll_loss_backward(select(select(out, 0, 0), 0, 0), index, x, {}, context);
 

@@ -104,15 +104,15 @@ TEST(Gpu, SumsManyDuplicates) {
 }
 
 // The first element of zeros, once `values` have all gone to it.
-float reduced(const std::vector<float>& values, DType dtype, Reduce reduce, Order order) {
+float reduced(const std::vector<float>& values, DType dtype, Reduce reduce, decltype(&scatter) op) {
   const Dims sizes{std::ssize(values)};
   const Tensor source(dtype, sizes, gpu());
   const Tensor total(dtype, {2}, gpu());
   const Tensor result = filled(0, {2});
   copy(upload(values, sizes), source);
   copy(result, total);
-  scatter(total, 0, upload(std::vector(values.size(), 0), sizes), source.view(), total, reduce,
-          order);
+  op(total, 0, upload(std::vector(values.size(), 0), sizes), source.view(), total, reduce,
+     default_context());
   copy(total, result);
   return download(result)[0];
 }
@@ -124,19 +124,19 @@ TEST(Duplicates, AreRoundedAndDividedOnce) {
   values.back() = -0x1p23F - 19840;
   std::vector<float> steps(19999, 2);
   std::fill_n(steps.begin(), 10000, -10);
-  for (const Order order : {Order::by_index, Order::any}) {
-    EXPECT_EQ(reduced(values, DType::f32, Reduce::sum, order), 159);
-    EXPECT_EQ(reduced(values, DType::bf16, Reduce::sum, order), 19968);
-    EXPECT_EQ(reduced(steps, DType::f32, Reduce::mean, order), -80002.0F / 20000);
-    EXPECT_EQ(reduced(steps, DType::i64, Reduce::mean, order), -5);
-    EXPECT_EQ(reduced(steps, DType::f16, Reduce::amin, order), -10);
+  for (const auto op : {scatter, scatter_unordered}) {
+    EXPECT_EQ(reduced(values, DType::f32, Reduce::sum, op), 159);
+    EXPECT_EQ(reduced(values, DType::bf16, Reduce::sum, op), 19968);
+    EXPECT_EQ(reduced(steps, DType::f32, Reduce::mean, op), -80002.0F / 20000);
+    EXPECT_EQ(reduced(steps, DType::i64, Reduce::mean, op), -5);
+    EXPECT_EQ(reduced(steps, DType::f16, Reduce::amin, op), -10);
   }
 }
 
 TEST(Duplicates, AreSummedInOrderByDefault) {
   std::vector<float> values(20000);
   for (std::size_t i = 0; i < values.size(); ++i) values[i] = 1 / static_cast<float>(i % 977 + 1);
-  EXPECT_EQ(reduced(values, DType::f32, Reduce::sum, Order::by_index),
+  EXPECT_EQ(reduced(values, DType::f32, Reduce::sum, scatter),
             std::accumulate(values.begin(), values.end(), 0.0F));
 }
 
@@ -146,8 +146,12 @@ TEST(Gpu, AtomicsServeOnlyOnRequestAndCheckIndices) {
   Context context;
   scatter(total, 0, upload({0, 0, 0}), values.view(), total, Reduce::amin, context);
   EXPECT_TRUE(context.last_kernel().starts_with("scatter.ordered."));
+  const Tensor ones = filled(1, {2});
+  index_add_unordered(ones, 0, upload({1, 1, 1}), values, ones, context);
+  EXPECT_TRUE(context.last_kernel().starts_with("scatter.atomic."));
+  EXPECT_EQ(download(ones), (std::vector{1.0F, 7.0F}));
   const Tensor index = upload({1, 1, 2});
-  scatter(total, 0, index, values.view(), total, Reduce::amax, Order::any, context);
+  scatter_unordered(total, 0, index, values.view(), total, Reduce::amax, context);
   EXPECT_TRUE(context.last_kernel().starts_with("scatter.atomic."));
   EXPECT_THROW(synchronize(gpu()), IndexError);
   EXPECT_EQ(download(total), (std::vector{-3.0F, 4.0F}));

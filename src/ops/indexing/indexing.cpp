@@ -80,7 +80,6 @@ struct ScatterWithNumber : ScatterProblem {
 ScatterWithNumber& add_scatter(Planner& plan, const TensorView& x, const IndexedAccess& access,
                                const TensorView& index, Reduce reduce, Order order,
                                const Result& result) {
-  if (order > Order::any) plan.fail("order must be an Order, got ", static_cast<int>(order));
   const IndexCheck indices{plan.op(), index, access.table.sizes[access.dim]};
   auto& step = plan.add(&Backend::scatter,
                         ScatterWithNumber{{access, indices, at_least_1d(x), reduce, order}});
@@ -192,12 +191,12 @@ void index_select(const TensorView& x, int64_t dim, const TensorView& index, con
 
 void scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
              const TensorView& out, Reduce reduce, Context& context) {
-  scatter(x, dim, index, src, out, reduce, Order::by_index, context);
+  plan_scatter(x, dim, index, src, reduce, Order::by_index, out, context).run(context);
 }
 
-void scatter(const TensorView& x, int64_t dim, const TensorView& index, const Operand& src,
-             const TensorView& out, Reduce reduce, Order order, Context& context) {
-  plan_scatter(x, dim, index, src, reduce, order, out, context).run(context);
+void scatter_unordered(const TensorView& x, int64_t dim, const TensorView& index,
+                       const Operand& src, const TensorView& out, Reduce reduce, Context& context) {
+  plan_scatter(x, dim, index, src, reduce, Order::any, out, context).run(context);
 }
 
 void index_copy(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
@@ -207,12 +206,12 @@ void index_copy(const TensorView& x, int64_t dim, const TensorView& index, const
 
 void index_add(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
                const TensorView& out, Context& context) {
-  index_add(x, dim, index, src, out, Order::by_index, context);
+  plan_index_add(x, dim, index, src, Order::by_index, out, context).run(context);
 }
 
-void index_add(const TensorView& x, int64_t dim, const TensorView& index, const TensorView& src,
-               const TensorView& out, Order order, Context& context) {
-  plan_index_add(x, dim, index, src, order, out, context).run(context);
+void index_add_unordered(const TensorView& x, int64_t dim, const TensorView& index,
+                         const TensorView& src, const TensorView& out, Context& context) {
+  plan_index_add(x, dim, index, src, Order::any, out, context).run(context);
 }
 
 }  // namespace tilewright

@@ -1,6 +1,7 @@
 // The plans behind tilewright/indexing.hpp. Each has one result.
 #pragma once
 
+#include "ops/indexing/problem.hpp"
 #include "ops/plan.hpp"
 #include "tilewright/indexing.hpp"
 

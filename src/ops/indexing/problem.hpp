@@ -32,6 +32,9 @@ struct GatherProblem {
   bool out_is_fresh;  // Nobody sees it after an error, so indices may be checked on the way.
 };
 
+// The order of the updates to one element.
+enum class Order : std::uint8_t { by_index, any };
+
 // table = initial, then table[index] = reduce(table[index], values).
 struct ScatterProblem {
   IndexedAccess access;
