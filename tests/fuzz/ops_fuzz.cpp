@@ -116,8 +116,10 @@ void try_slices(Trial& trial) {
   Dims sizes = table;
   sizes[chosen] = trial.below(8);
   const bool selects = trial.flip();
-  if (selects)
-    sizes = select(TensorView{.device = {}, .sizes = table, .strides = table}, chosen, 0).sizes;
+  if (selects) {
+    std::copy(table.begin() + chosen + 1, table.end(), sizes.begin() + chosen);
+    sizes = drop_last(sizes, 1);
+  }
   const TensorView x = trial.tensor(trial.dtype(), table);
   const TensorView src = trial.tensor(x.dtype, sizes);
   const TensorView out = trial.flip() ? x : trial.tensor(x.dtype, table);

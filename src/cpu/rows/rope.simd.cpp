@@ -200,7 +200,11 @@ void turn_rows(const RopeProblem& problem, Context& context) {
   Carver measure;
   carve(measure);
   const Scratch scratch(context, workers * measure.used());
-  const RowWalk<4> walk({&problem.x, &problem.out, &problem.cos, &problem.sin}, group.rows);
+  // Empty tables may have no address to walk from. They are never read, so x stands in.
+  const bool has_angles = row_length(problem.cos) > 0;
+  const RowWalk<4> walk({&problem.x, &problem.out, has_angles ? &problem.cos : &problem.x,
+                         has_angles ? &problem.sin : &problem.x},
+                        group.rows);
   run_ranges(context, workers, walk.tile_count(), 1, is_large ? 8 : 1,
              [&](Range tiles, int worker) {
                Carver carver(scratch.data() + worker * measure.used());
