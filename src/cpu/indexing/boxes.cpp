@@ -68,7 +68,9 @@ Boxes::Boxes(const IndexedAccess& access, bool is_widened, int workers)
 
 Box Boxes::operator[](int64_t number) const {
   const auto along_dim = [&](const TensorView& view) {
-    return view.strides[access_.dim] * size_of(view.dtype);
+    // The stride of a single entry may be anything, and a loop steps once past its end.
+    const int64_t stride = view.sizes[access_.dim] > 1 ? view.strides[access_.dim] : 1;
+    return stride * size_of(view.dtype);
   };
   Box box{};
   tiling_.walk({number, number + 1}, [&](const Plane* planes, Extent extent) {

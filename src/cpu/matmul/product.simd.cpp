@@ -41,8 +41,9 @@ void store_dense_rows(FloatRows sums, Extent extent, const Plane to) {
 }  // namespace
 
 Matrix matrix_at(const TensorView& view, const Dims& at) {
-  // An empty tensor may have no storage, and then no address may be formed from it.
-  const int64_t size = view.storage != nullptr ? size_of(view.dtype) : 0;
+  // An empty tensor may have any storage and offset, so no address may be formed from them.
+  if (std::ranges::count(view.sizes, 0) > 0) return {{}, view.dtype};
+  const int64_t size = size_of(view.dtype);
   return {{address_of(view, at), view.strides[view.rank() - 2] * size,
            view.strides[view.rank() - 1] * size},
           view.dtype};
