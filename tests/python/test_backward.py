@@ -132,3 +132,21 @@ def test_a_key_with_all_the_weight_gives_the_scores_no_gradient():
     tw.attention(q, k, v).backward(torch.randn(2, 70, 72))
     assert not q.grad.any()
     assert not k.grad.any()
+
+
+def test_each_row_of_weights_sums_to_one_after_the_decode_kernel():
+    torch.manual_seed(0)
+    q, k = 6 * torch.randn(64, 1, 64), 6 * torch.randn(64, 20, 64)
+    v = torch.randn(64, 20, 8, requires_grad=True)
+    tw.attention(q, k, v).sum().backward()
+    torch.testing.assert_close(v.grad.sum(1), torch.ones(64, 8), rtol=0, atol=5e-7)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_merged_lse_gives_the_gradients_of_a_part(rows):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, length, 16) for length in (rows, 30, 30))
+    out, lse = tw.attention(q, k, v, return_lse=True)
+    whole = tw.attention_backward(out, q, k, v, out, lse)
+    part = tw.attention_backward(out, q, k[:, :10], v[:, :10], out, lse)
+    torch.testing.assert_close(part.v, whole.v[:, :10])

@@ -154,7 +154,10 @@ class Backward {
       factors_[i] = 1;
       is_lse_useful &= !std::isfinite(shifts_[i]) || std::abs(shifts_[i]) <= kLargestUsefulLse;
     }
-    if (!is_lse_useful) repeat_softmax();
+    // The decode kernel's scores are rounded otherwise, so its weights do not quite sum to 1 here.
+    const bool repeats = !is_lse_useful || sequence_.query_count() <= kMostDecodeQueries;
+    const bool is_whole = repeats && repeat_softmax();
+    is_balanced_ = is_whole && sequence_.keys <= kKeyBlock && !sequence_.sinks && !whole_.grad_lse;
   }
 
   // They are summed in the order of V·dOᵀ. Where one key has all the weight, the two then cancel.
@@ -178,18 +181,29 @@ class Backward {
     }
   }
 
-  // Finds each query's largest score and sum of weights, from the same scores as here.
-  void repeat_softmax() {
+  // Finds each query's largest score and sum of weights, from the same scores as here. Returns
+  // whether these keys have all the weight.
+  bool repeat_softmax() {
+    bool is_whole = true;
     const SoftmaxStates states(buffers_.states, problem_.dv);
     const Block block{{block_.kv_head, block_.kv_head + 1}, block_.queries, {0, sequence_.keys}};
     kPrefillKernel.run(sequence_, block, HiddenValues::fast, states, buffers_.forward);
     for (int64_t i = 0; i < count_; ++i) {
       const float sink = sequence_.sinks ? sequence_.sinks.number(queries_[i]) : -kInfinity;
-      shifts_[i] = std::max(states.max(i), sink);
+      const float largest = std::max(states.max(i), sink);
       const float sum =
-          states.sum(i) * std::exp(states.max(i) - shifts_[i]) + std::exp(sink - shifts_[i]);
+          states.sum(i) * std::exp(states.max(i) - largest) + std::exp(sink - largest);
+      // A log-sum-exp that is off by more than rounding was merged with that of other keys.
+      const float given = std::abs(shifts_[i]);
+      const float gap = std::abs(shifts_[i] - largest - std::log(sum));
+      if (given <= kLargestUsefulLse && gap > 0x1p-20F * given) {
+        is_whole = false;
+        continue;
+      }
+      shifts_[i] = largest;
       factors_[i] = sum == 0 ? 0 : 1 / sum;
     }
+    return is_whole;
   }
 
   void load_key_rows(const Operand& operand, Range keys, int64_t columns, float* rows,
@@ -273,6 +287,17 @@ class Backward {
         store(in.weights + key * kQueries + lane, is_hidden ? F32{} : weight);
         store(grad, is_hidden ? F32{} : weight * (load(grad) - delta));
       }
+      if (is_balanced_) balance(in.weights + lane, in.grad_scores + lane, count);
+    }
+  }
+
+  // What a query's dS sum to is the rounding error of its delta, which is taken out here.
+  static void balance(const float* weights, float* grads, int64_t count) {
+    F32 error{};
+    for (int64_t key = 0; key < count; ++key) error += load(grads + key * kQueries);
+    for (int64_t at = 0; at < count * kQueries; at += kQueries) {
+      const F32 weight = load(weights + at);
+      store(grads + at, weight == 0 ? load(grads + at) : fma(-weight, error, load(grads + at)));
     }
   }
 
@@ -360,6 +385,7 @@ class Backward {
   float shifts_[kQueries] = {};
   float factors_[kQueries] = {};
   float deltas_[kQueries] = {};
+  bool is_balanced_ = false;  // Each query's dS lie in one block of keys, and sum to zero.
 };
 
 }  // namespace

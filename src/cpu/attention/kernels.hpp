@@ -10,6 +10,9 @@
 
 TW_TARGET_BEGIN
 
+// Up to here, reading K and V in place beats converting them for lanes that are partly empty.
+constexpr int64_t kMostDecodeQueries = kLanes >= 16 ? 12 : 7;
+
 extern const BlockKernel kDecodeKernel;
 extern const BlockKernel kPrefillKernel;
 extern const BlockKernel kPrefillBf16Kernel;

@@ -7,9 +7,6 @@
 TW_TARGET_BEGIN
 namespace {
 
-// Up to here, reading K and V in place beats converting them for lanes that are partly empty.
-constexpr int64_t kMostDecodeQueries = kLanes >= 16 ? 12 : 7;
-
 template <const BlockKernel& Only>
 void run_with(const AttentionProblem& problem, Context& context) {
   run_attention(problem, context,
