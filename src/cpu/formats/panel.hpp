@@ -88,6 +88,7 @@ TW_INLINE void interleave_blocks(const Plane& from, int64_t rows, int64_t blocks
         const int words = is_long ? kMostWords : 4;
         const int offset = F::kWordsAt + std::min(next, F::kWordBytes - 4 * words);
         std::byte* place = to + offset * kPanelColumns + vector * kVectorBytes;
+        // NOLINTNEXTLINE(bugprone-branch-clone): they differ on the widest target.
         is_long ? lanes.interleave<kMostWords>(at + offset, place)
                 : lanes.interleave<4>(at + offset, place);
       }
