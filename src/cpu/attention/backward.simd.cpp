@@ -157,7 +157,8 @@ class Backward {
     // The decode kernel's scores are rounded otherwise, so its weights do not quite sum to 1 here.
     const bool repeats = !is_lse_useful || sequence_.query_count() <= kMostDecodeQueries;
     const bool is_whole = repeats && repeat_softmax();
-    is_balanced_ = is_whole && sequence_.keys <= kKeyBlock && !sequence_.sinks && !whole_.grad_lse;
+    is_balanced_ = is_whole && sequence_.keys <= kKeyBlock && sequence_.out.dtype == DType::f32 &&
+                   !sequence_.sinks && !whole_.grad_lse;
   }
 
   // They are summed in the order of V·dOᵀ. Where one key has all the weight, the two then cancel.
