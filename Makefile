@@ -54,7 +54,7 @@ mypy:
 # The Vulkan back end is built first, since its source includes the compiled shaders.
 tidy:
 	cmake --preset test $(TEST_OPTIONS)
-	cmake --build --preset test --target tilewright_vulkan
+	+cmake --build --preset test --target tilewright_vulkan
 	cmake --preset neon
 	python scripts/tidy.py build/test build/neon
 
