@@ -26,10 +26,11 @@ class Operand:
     bound: int | None = None
     """Makes it an index."""
     is_transposed: bool = False
+    is_distinct: bool = False
 
     def make(self, generator: np.random.Generator, dtype: str) -> Any:
         if self.bound is not None:
-            return tensor(generator.integers(self.bound, size=self.shape))
+            return tensor(generator.choice(self.bound, self.shape, replace=not self.is_distinct))
         values = tensor(random(generator, self.shape, dtype))
         return values.mT.contiguous().mT if self.is_transposed else values
 
@@ -69,8 +70,12 @@ def _indexed(op: str, draw: Draw) -> Call:
     shape = draw.extreme_shape(draw.randint(1, 3), _MOST_ELEMENTS)
     dim = draw.randrange(len(shape))
     count = draw.size(1, _MOST_ELEMENTS * shape[dim] / math.prod(shape))
+    is_distinct = op == "index_copy"  # PyTorch's threads race over its duplicates.
+    count = min(count, shape[dim]) if is_distinct else count
     picks = (*shape[:dim], count, *shape[dim + 1 :])
-    index = Operand((count,) if op.startswith("index") else picks, bound=shape[dim])
+    index = Operand(
+        (count,) if op.startswith("index") else picks, bound=shape[dim], is_distinct=is_distinct
+    )
     source = () if op in ("gather", "index_select") else (Operand(picks),)
     reduce = (draw.choice(("sum", "mean", "amax")),) if op == "scatter_reduce" else ()
     in_place = "_" if source and draw.chance(0.5) else ""
