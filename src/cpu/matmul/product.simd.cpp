@@ -117,12 +117,25 @@ void Product::finish_row(int64_t row, Range columns, float* sums) const {
 }
 
 void Product::finish_rows(Range rows, Range columns, FloatRows sums) const {
-  if (!has_epilogue() && out_offsets == nullptr && out.has_dense_rows()) {
-    return visit_narrow_float(out.dtype, [&]<class T>() {
-      store_dense_rows<T>(sums, {rows.size(), columns.size()}, out.from(rows.begin, columns.begin));
-    });
+  // A bias that all rows share is loaded once for them, which counts where they are short.
+  const bool shares_bias = bias && bias->row_stride == 0 && columns.size() < 4 * kLanes &&
+                           activation == Activation::none && !residual;
+  if ((has_epilogue() && !shares_bias) || out_offsets != nullptr || !out.has_dense_rows()) {
+    for (int64_t row = 0; row < rows.size(); ++row)
+      finish_row(rows.begin + row, columns, sums[row]);
+    return;
   }
-  for (int64_t row = 0; row < rows.size(); ++row) finish_row(rows.begin + row, columns, sums[row]);
+  if (shares_bias) {
+    float loaded[4 * kLanes];
+    load_rows(bias->from(0, columns.begin), {1, columns.size()}, {loaded, 0});
+    for (int64_t at = 0; at < columns.size(); at += kLanes) {
+      for (int64_t row = 0; row < rows.size(); ++row)
+        store(sums[row] + at, load(sums[row] + at) + load(loaded + at));
+    }
+  }
+  visit_narrow_float(out.dtype, [&]<class T>() {
+    store_dense_rows<T>(sums, {rows.size(), columns.size()}, out.from(rows.begin, columns.begin));
+  });
 }
 
 TW_TARGET_END

@@ -56,7 +56,7 @@ const TensorView& larger_factor(const MatmulProblem& problem) {
 
 bool has_rows_along_depth(const MatmulProblem& problem) {
   const TensorView& larger = larger_factor(problem);
-  return larger.strides[larger.rank() - 1] == 1;
+  return problem.k == 1 || larger.strides[larger.rank() - 1] == 1;
 }
 
 const char* refuse_scattered(const MatmulProblem& problem) {
@@ -106,7 +106,9 @@ const char* refuse_large_result(const MatmulProblem& problem) {
 }
 
 bool has_long_sums(const MatmulProblem& problem) {
-  return problem.k >= (has_rows_along_depth(problem) ? 1 << 18 : 2048);
+  // The other kernels leave most of their lanes empty for such a result.
+  const int64_t sooner = std::max(problem.all_rows, problem.n) < 8 ? 4 : 1;
+  return problem.k > (has_rows_along_depth(problem) ? 1 << 18 : 2048) / sooner;
 }
 
 const char* refuse_large_weights(const MatmulProblem& problem) {
