@@ -18,8 +18,9 @@ namespace {
 
 // Enough for a block to take all heads of most models, where those lie side by side.
 constexpr int64_t kDecodeQueries = 32;
-// One strip is fetched while the one before it is worked on.
-constexpr int64_t kStripKeys = 2 * kStripRows;
+// One strip is fetched while the one before it is worked on. Long strips of all heads would
+// overflow the smaller L2 cache of the CPUs that have narrow vectors.
+constexpr int64_t kStripKeys = kLanes < 16 ? kStripRows : 2 * kStripRows;
 // A core reads this many runs of memory side by side faster than it reads one: Zen 3 always, and
 // Zen 4 where several heads are read together.
 constexpr int kRuns = 4;
